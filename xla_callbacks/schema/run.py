@@ -1,0 +1,230 @@
+"""What `summary.json` and the window records hold. docs/run-folder.md describes each key. Unknown figures are None."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from xla_callbacks.schema.findings import Finding
+from xla_callbacks.schema.names import (
+    FORMAT_VERSION,
+    Basis,
+    CompileCause,
+    FigureName,
+    Mode,
+    Part,
+    Pause,
+    Phase,
+    Status,
+    Trainer,
+    Unit,
+)
+from xla_callbacks.schema.trace import TraceAnalysis
+
+Setting = bool | int | float | str | list[bool | int | float | str | None] | None
+PartSeconds = dict[Part, float]
+
+
+class Memory(Struct, frozen=True):
+    """Bytes of the device, and of the host's process."""
+
+    used_bytes: int | None = None
+    peak_bytes: int | None = None
+    limit_bytes: int | None = None
+    host_bytes: int | None = None
+
+
+class Topology(Struct, frozen=True):
+    """The job's devices and ranks, as one rank sees them."""
+
+    mode: Mode = Mode.SINGLE
+    world_size: int = 1
+    local_rank: int = 0
+    data_parallel_size: int = 1
+    devices: int = 1
+    device_kind: str | None = None
+
+
+class StepTime(Struct, kw_only=True, frozen=True):
+    """The time of some steps, and where it went."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    parts: PartSeconds | None = None  # None if nothing ran on a device
+    input_seconds: float | None = None
+    device_busy_seconds: float | None = None
+    cpu_seconds: float | None = None  # of the training thread
+
+
+class Window(StepTime, kw_only=True, frozen=True):
+    """The steps between two logged rates."""
+
+    first_step: int
+    last_step: int
+    samples: int | None = None
+    tokens: int | None = None
+    rank_samples: int | None = None
+    rank_tokens: int | None = None
+    start_seconds: float | None = None
+    samples_per_second: float | None = None
+    compiles: int | None = None
+    executions: int | None = None
+    device_reads: int | None = None
+    steady_steps: int = 0
+    steady_seconds: float = 0.0
+    steady_samples: int | None = None
+    memory: Memory = Memory()
+
+
+class Epoch(Struct, kw_only=True, frozen=True):
+    epoch: int
+    steps: int
+    samples: int | None = None
+    seconds: float | None = None
+    samples_per_second: float | None = None
+
+
+class Throughput(Struct, kw_only=True):
+    """The rates of a whole run, and of its windows and epochs."""
+
+    global_samples_per_second: float | None = None
+    global_tokens_per_second: float | None = None
+    global_steps_per_second: float | None = None
+    steady_samples_per_second: float | None = None
+    steady_tokens_per_second: float | None = None
+    steady_steps_per_second: float | None = None
+    steady_samples_per_second_per_device: float | None = None
+    mfu: float | None = None
+    warmup_steps: int | None = None
+    windows: list[Window] = field(default_factory=list)
+    epochs: list[Epoch] = field(default_factory=list)
+
+    def rate(self, basis: Basis, unit: Unit) -> float | None:
+        return getattr(self, f"{basis}_{unit}_per_second")
+
+
+class Counts(Struct, kw_only=True):
+    """What the runtime did in some steps."""
+
+    steps: int = 0
+    compiles: int | None = None
+    executions: int | None = None
+    barriers: int | None = None
+    device_reads: int | None = None
+    fallbacks: dict[str, int] | None = None  # calls, by op
+
+
+class Evaluations(Struct, kw_only=True):
+    """All evaluations of a run together."""
+
+    runs: int = 0
+    batches: int = 0
+    samples: int | None = None
+    seconds: float | None = None
+    samples_per_second: float | None = None
+    compiles: int | None = None
+    device_reads: int | None = None
+    steady_samples_per_second: float | None = None  # of the batches after warm-up that compiled nothing
+    counts_after_warmup: Counts | None = None  # its steps are batches
+
+
+class PauseEvent(Struct, frozen=True):
+    kind: Pause
+    step: int | None  # the last before it
+    start_seconds: float
+    seconds: float
+
+
+class CompilesOfCause(Struct, frozen=True):
+    cause: CompileCause
+    count: int
+    seconds: float
+    first_step: int | None
+
+
+class OutOfMemory(Struct):
+    """What was last known when memory ran out."""
+
+    memory: Memory = Memory()
+    batch_shapes: dict[str, list[int]] | None = None
+
+
+class Failure(Struct, omit_defaults=True):
+    """The exception that ended a run. Its message stays out: it could hold anything."""
+
+    type: str
+    step: int | None
+    out_of_memory: OutOfMemory | None = None
+    rank: int | None = None  # in a merged run
+
+
+class TraceEntry(Struct, kw_only=True, omit_defaults=True):
+    """One trace file of a run."""
+
+    first_step: int
+    last_step: int
+    rank: int
+    phase: Phase
+    path: str  # inside the run folder
+    analysis: TraceAnalysis | None = None
+    url: str | None = None  # in a merged run
+
+
+class Overhead(Struct):
+    """The profiler's own time in the training thread."""
+
+    hooks_seconds: float | None = None
+    probe_seconds: float | None = None
+    trace_seconds: float | None = None
+
+
+class Summary(Struct, kw_only=True):
+    """One attempt of a run, as one rank saw it."""
+
+    type: Literal["run"] = "run"
+    format_version: int = FORMAT_VERSION
+    status: Status | None = None
+    error: Failure | None = None
+    attempt: int = 1
+    started_at: float | None = None
+    updated_at: float | None = None
+    rank: int = 0
+    host: str | None = None
+    ranks: list[int] = field(default_factory=list)
+    topology: Topology = Topology()
+    steps: int
+    first_step: int | None = None
+    last_step: int | None = None
+    samples: int | None = None
+    tokens: int | None = None
+    rank_samples: int | None = None
+    rank_tokens: int | None = None
+    seconds: float | None = None
+    pauses: dict[Pause, float] = field(default_factory=dict)
+    throughput: Throughput
+    time: StepTime = StepTime()
+    steady_time: StepTime | None = None
+    counts: Counts = field(default_factory=Counts)
+    counts_after_warmup: Counts | None = None
+    compile_causes: list[CompilesOfCause] | None = None
+    evaluation: Evaluations | None = None
+    events: list[PauseEvent] = field(default_factory=list)
+    memory: Memory = Memory()
+    findings: list[Finding] = field(default_factory=list)
+    traces: list[TraceEntry] = field(default_factory=list)
+    overhead: Overhead = field(default_factory=Overhead)
+    estimated: list[FigureName] = field(default_factory=list)
+    absent: dict[FigureName, str] = field(default_factory=dict)  # why
+    faults: dict[str, str] = field(default_factory=dict)  # the warning that each failed part of ours gave
+    unmeasured_from_step: int | None = None  # set if training went on after measuring had stopped
+    settings: dict[str, Setting] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def trainer(self) -> Trainer:
+        return Trainer(str(self.settings.get("trainer") or Trainer.LOOP))
+
+    @property
+    def silenced(self) -> list[str]:
+        """The kinds and sites that the run was told to leave out."""
+        given = self.settings.get("profiling_silence")
+        return [str(entry) for entry in given] if isinstance(given, list) else []
