@@ -1,6 +1,12 @@
-"""A run folder that a release has written opens, whole, in every later one. Those under tests/stored never change."""
+"""A run folder that a release has written opens, whole, in every later one.
+
+The folders under tests/stored never change. Release 0.1.0 wrote those in `real` on XLA's CPU backend; `killed` has its
+summary of 20 steps earlier put back, so that its window records are ahead. `golden` holds what that release printed
+for them. To change a text on purpose, run these tests with UPDATE_GOLDEN=1 and read the diff.
+"""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -10,6 +16,8 @@ from xla_callbacks.cli.main import main
 
 STORED = Path(__file__).parents[1] / "stored"
 FORMAT_1 = str(STORED / "format-1")
+RUNS = ["format-1", *sorted(f"real/{path.name}" for path in (STORED / "real").iterdir())]
+BUDGETS = "--max-compiles 0 --max-reads-per-step 0 --max-fallbacks 0 --min-samples-per-second 50"
 
 
 @pytest.fixture
@@ -22,7 +30,7 @@ def printed(capsys):
 
 
 def test_every_format_has_a_stored_folder():
-    assert {path.name for path in STORED.iterdir()} == {f"format-{n}" for n in range(1, FORMAT_VERSION + 1)}
+    assert {path.name for path in STORED.glob("format-*")} == {f"format-{n}" for n in range(1, FORMAT_VERSION + 1)}
 
 
 def test_all_that_format_1_holds_is_read(printed):
@@ -33,7 +41,7 @@ def test_all_that_format_1_holds_is_read(printed):
     assert (run["steps"], run["samples"], run["notes"]) == (24, 384, [])
     assert [attempt["steps"] for attempt in run["attempts"]] == [8, 24]
     for key in ("time", "steady_time", "counts", "evaluation", "pauses", "events", "memory", "settings", "versions"):
-        assert run[key] == stored[key], key
+        assert_keeps(run[key], stored[key], key)
     assert run["throughput"]["steady_samples_per_second"] == pytest.approx(
         stored["throughput"]["steady_samples_per_second"]
     )
@@ -48,3 +56,48 @@ def test_every_command_takes_format_1(printed, tmp_path):
     assert "host_sync" in printed("check", FORMAT_1, status=1)
     assert "host_sync" in printed("compare", f"{FORMAT_1}/earlier/attempt-001", FORMAT_1)
     assert json.loads(printed("report", f"{FORMAT_1}/plugins", "--json"))["traced_steps"] == [11]
+
+
+@pytest.fixture
+def output(capsys, monkeypatch):
+    """The status and output of a command that is run in tests/stored, wherever that lies."""
+    monkeypatch.chdir(STORED)
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+
+    def run(command):
+        status = main(command.split())
+        return status, "".join(capsys.readouterr()).replace(str(STORED), "STORED")
+
+    return run
+
+
+def golden(run, suffix):
+    return STORED / "golden" / (Path(run).name + suffix)
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_the_commands_print_what_they_did(output, run):
+    commands = [f"report {run}", f"check {run}", f"check {run} {BUDGETS}", f"compare {run} real/healthy"]
+    text = "".join("$ {} -> status {}\n{}\n".format(command, *output(command)) for command in commands)
+    if os.environ.get("UPDATE_GOLDEN"):
+        golden(run, ".txt").write_text(text, encoding="utf-8")
+    assert text == golden(run, ".txt").read_text(encoding="utf-8")
+
+
+def assert_keeps(new, old, path="$"):
+    """Every key of `old` has its value in `new`, which may have more."""
+    if isinstance(old, dict):
+        assert isinstance(new, dict) and not old.keys() - new.keys(), path
+        for key in old:
+            assert_keeps(new[key], old[key], f"{path}.{key}")
+    elif isinstance(old, list):
+        assert isinstance(new, list) and len(new) == len(old), path
+        for index, item in enumerate(old):
+            assert_keeps(new[index], item, f"{path}[{index}]")
+    else:
+        assert new == (pytest.approx(old, rel=1e-12) if isinstance(old, float) else old), path
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_the_json_keeps_every_key_and_value(output, run):
+    assert_keeps(json.loads(output(f"report {run} --json")[1]), json.loads(golden(run, ".json").read_text()))
