@@ -6,8 +6,8 @@ from collections import Counter
 
 import pytest
 
+from tests.unit.traces.builders import analysed
 from xla_callbacks.traces import rankings
-from xla_callbacks.traces.document import analyse_traces
 
 profile_data = pytest.importorskip("xprof.profile_data")
 
@@ -85,7 +85,7 @@ def xprof_ops(path):
 def test_op_totals_agree_with_xprof(folders, monkeypatch):
     monkeypatch.setattr(rankings, "OPS", 10_000)
     (path,) = folders[0].glob("*.xplane.pb")
-    document = analyse_traces([str(path)])
+    document = analysed([str(path)])
     seconds, counts, busy = xprof_ops(path)
     ops = {(op["module"], op["name"]): op for op in document["top_ops"]}
     assert len(ops) > 10
@@ -95,7 +95,7 @@ def test_op_totals_agree_with_xprof(folders, monkeypatch):
 
 
 def test_steps_hold_what_they_did(folders):
-    document = analyse_traces([str(folders[0])])
+    document = analysed([str(folders[0])])
     (host,), (device,), steps = document["hosts"], document["devices"], document["steps"]
     assert (document["traced_steps"], host["step_attribution"]) == ([11, 12, 13], "launch order")
     assert [len(step["graph_hashes"]) for step in steps] == [step["compiles"] for step in steps] == [0, 0, 1]
@@ -108,7 +108,7 @@ def test_steps_hold_what_they_did(folders):
 
 def test_both_files_of_a_users_own_trace_agree(folders):
     (exported,) = folders[1].rglob("*.trace.json.gz")
-    from_xplane, from_json = analyse_traces([str(folders[1])]), analyse_traces([str(exported)])
+    from_xplane, from_json = analysed([str(folders[1])]), analysed([str(exported)])
     assert from_xplane["traced_steps"] == from_json["traced_steps"] == [5, 6]
     (one,), (other,) = from_xplane["devices"], from_json["devices"]
     assert one["categories"] == pytest.approx(other["categories"], abs=1e-7)

@@ -2,27 +2,32 @@
 
 from functools import cached_property
 
+from xla_callbacks.schema.names import Part
+from xla_callbacks.schema.trace import Attribution
 from xla_callbacks.traces import host
 from xla_callbacks.traces.devices import find_devices
 from xla_callbacks.traces.intervals import Intervals
-from xla_callbacks.traces.landmarks import Landmarks
+from xla_callbacks.traces.landmarks import FROM_DEVICE, TO_DEVICE, Landmarks
 from xla_callbacks.traces.steps import attribute, find_steps
 from xla_callbacks.traces.table import Ints, Trace
 
 
 class Capture:
+    """The devices, steps and host parts that one file recorded."""
+
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.landmarks = Landmarks(trace)
         self.devices = find_devices(trace, self.landmarks)
         self.steps = find_steps(trace, self.landmarks)
         self.thread = host.training_thread(trace, self.landmarks, self.steps)
-        self.copies = host.find_copies(trace, self.landmarks)
+        self.to_device = host.Copies.find(trace, self.landmarks, TO_DEVICE)
+        self.from_device = host.Copies.find(trace, self.landmarks, FROM_DEVICE)
         self.compiles = host.find_compiles(trace, self.landmarks, self.steps)
         self.working = Intervals.union(device.working for device in self.devices) if self.devices else None
         self.parts = host.host_parts(trace, self.landmarks, self.steps, self.thread, self.working)
         self.start, self.end = self._window()
-        self.parts["other"] = self.window - Intervals.union(self.parts.values())
+        self.parts[Part.OTHER] = self.window - Intervals.union(self.parts.values())
 
     def _window(self) -> tuple[float, float]:
         """From the first work that we recognise to the last. A capture by hand has dead time around that."""
@@ -44,7 +49,7 @@ class Capture:
         return Intervals.union(self.parts[part] for part in host.BUSY_PARTS)
 
     @cached_property
-    def attributions(self) -> list[tuple[Ints, str]]:
+    def attributions(self) -> list[tuple[Ints, Attribution]]:
         """For each device, the step of each op and how it was found. Empty without steps."""
         return [attribute(self.trace, self.landmarks, self.steps, device) for device in self.devices if self.steps]
 

@@ -8,6 +8,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
+from xla_callbacks.schema.trace import OpClass
 from xla_callbacks.traces.figures import clipped
 from xla_callbacks.traces.intervals import NEVER, Intervals, by_track, outermost, self_times
 from xla_callbacks.traces.landmarks import Landmarks
@@ -57,6 +58,8 @@ class Ops:
 
 @dataclass
 class Device:
+    """One device of a trace, and the ops that it ran."""
+
     name: str
     kind: str
     ops: Ops
@@ -75,7 +78,7 @@ class Device:
         return Intervals.covering(self.ops.start, self.ops.finish)
 
     @cached_property
-    def by_class(self) -> dict[str, Intervals]:
+    def by_class(self) -> dict[OpClass, Intervals]:
         kinds = self.ops.kinds
         return {name: self.ops.during([k.op_class == name and not k.is_container for k in kinds]) for name in CLASSES}
 

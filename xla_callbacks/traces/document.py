@@ -5,11 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from statistics import fmean
 
-from xla_callbacks.base.findings import identity, in_order
-from xla_callbacks.base.format import EVAL_MARKER, FORMAT_VERSION, Document
 from xla_callbacks.base.text import counted, duration
 from xla_callbacks.base.thresholds import Thresholds
-from xla_callbacks.traces.advice import Evidence, advise
+from xla_callbacks.diagnosis.advice.catalogue import worded
+from xla_callbacks.diagnosis.traces.evidence import HostEvidence
+from xla_callbacks.diagnosis.traces.rules import host_findings
+from xla_callbacks.diagnosis.traces.verdict import verdict
+from xla_callbacks.schema.findings import Finding, in_order
+from xla_callbacks.schema.names import EVAL_MARKER, Kind, Phase, Trainer
+from xla_callbacks.schema.trace import OpClass, TraceAnalysis, TracedDevice
 from xla_callbacks.traces.capture import Capture
 from xla_callbacks.traces.device_figures import device_figures
 from xla_callbacks.traces.figures import clipped, rounded, seconds
@@ -20,13 +24,12 @@ from xla_callbacks.traces.rankings import Rankings
 from xla_callbacks.traces.readers.files import TraceFile, find_files
 from xla_callbacks.traces.table import as_number
 from xla_callbacks.traces.timeline import timeline
-from xla_callbacks.traces.verdict import verdict
 
 TRACED_STEPS = 1000
 ALLOCATORS = 16
 NOTES = 20
 CLOCK_SKEW_SECONDS = 60  # between the hosts of one job
-_COLLECTIVE = CLASSES.index("collective")
+_COLLECTIVE = CLASSES.index(OpClass.COLLECTIVE)
 
 
 def analyse_traces(
@@ -35,14 +38,15 @@ def analyse_traces(
     thresholds: Thresholds = Thresholds(),
     progress: Callable[[int, int], None] | None = None,
     device_kind: str | None = None,
-) -> Document:
+    trainer: Trainer = Trainer.LOOP,
+) -> TraceAnalysis:
     """Analyse trace files or folders, local or by fsspec URL, as one capture.
 
     `progress` is called with the bytes done and the bytes in all. `device_kind` is the hardware of the run, if the
-    caller knows it. Input that cannot be used raises `InputError`.
+    caller knows it, and advice is worded for `trainer`. Input that cannot be used raises `InputError`.
     """
     files, notes = find_files(paths)
-    merged = _Merged(thresholds, on_tpu="TPU" in (device_kind or "").upper())
+    merged = _MergedFiles(thresholds, on_tpu="TPU" in (device_kind or "").upper())
     total, done = sum(file.size for file in files), 0
 
     def advance(before: int, size: int, share: float) -> None:
@@ -54,22 +58,16 @@ def analyse_traces(
         merged.add(file, Capture(file.read(partial(advance, done, file.size))))
         done += file.size
     advance(total, 0, 0)
-    return merged.document(notes)
+    return merged.finish(notes, trainer)
 
 
-class _Merged:
+class _MergedFiles:
     """The figures of the files so far, without their events."""
 
     def __init__(self, thresholds: Thresholds, *, on_tpu: bool) -> None:
         self._thresholds = thresholds
         self._on_tpu = on_tpu
-        self._hosts: dict[str, Document] = {}
-        self._devices: list[Document] = []
-        self._steps: list[Document] = []
-        self._gaps: list[Document] = []
-        self._memory: list[Document] = []
-        self._findings: list[Document] = []
-        self._timeline: Document | None = None
+        self._analysis = TraceAnalysis()
         self._rankings = Rankings()
         self._step_numbers: set[tuple[int, ...]] = set()
         self._recorded: list[tuple[float, float]] = []
@@ -77,28 +75,21 @@ class _Merged:
 
     def add(self, file: TraceFile, capture: Capture) -> None:
         name = self._name(file, capture)
-        host = {"name": name, "rank": file.rank, "file": clipped(file.name), **host_figures(capture)}
+        analysis, host = self._analysis, host_figures(capture, name, file.rank, file.name)
+        devices = [device_figures(device, name, capture.length) for device in capture.devices]
         work = step_work(capture)
-        devices = [
-            {
-                "name": device.name,
-                "host": name,
-                **device_figures(device, capture.length),
-                "step_busy_seconds": [seconds(time) for time in work[index][0]] if work else [],
-                "step_collective_seconds": [seconds(time) for time in work[index][1][:, _COLLECTIVE]] if work else [],
-            }
-            for index, device in enumerate(capture.devices)
-        ]
-        if not self._hosts:
-            self._steps = step_figures(capture, work)
-            self._timeline = (picture := timeline(capture)) and {"host": name, **picture}
-        self._hosts[name] = host
-        self._devices += devices
-        self._gaps += [{"host": name, **gap} for gap in idle_gaps(capture)]
-        self._memory += [{"host": name, **allocator} for allocator in memory_figures(capture.trace)]
+        for device, (working, by_class) in zip(devices, work, strict=False):
+            device.step_busy_seconds = [seconds(time) for time in working]
+            device.step_collective_seconds = [seconds(time) for time in by_class[:, _COLLECTIVE]]
+        if not analysis.hosts:
+            analysis.steps, analysis.timeline = step_figures(capture, work), timeline(capture, name)
+        analysis.hosts.append(host)
+        analysis.devices += devices
+        analysis.idle_gaps += idle_gaps(capture, name)
+        analysis.memory += memory_figures(capture.trace, name)
         self._rankings.add(capture)
-        evidence = Evidence(host, devices, capture.compiles, self._on_tpu or capture.shows_tpu, self._thresholds)
-        self._findings += [finding.to_dict() for finding in advise(evidence)]
+        on_tpu = self._on_tpu or capture.shows_tpu
+        analysis.findings += host_findings(HostEvidence(host, devices, capture.compiles, on_tpu, self._thresholds))
         self._remember_when(capture)
         for note in _notes(capture, devices):
             self._notes[clipped(note, 300)].append(name)
@@ -107,7 +98,8 @@ class _Merged:
         name = clipped(capture.trace.host or file.stem or file.name, 60)
         if file.rank is not None and capture.trace.host:
             name = f"{name} rank {file.rank}"
-        return f"{name} ({len(self._hosts) + 1})" if name in self._hosts else name
+        taken = [host.name for host in self._analysis.hosts]
+        return f"{name} ({len(taken) + 1})" if name in taken else name
 
     def _remember_when(self, capture: Capture) -> None:
         steps = list(zip(capture.steps.numbers, capture.steps.names, strict=True))
@@ -117,26 +109,21 @@ class _Merged:
         if start <= stop:
             self._recorded.append((start, stop))
 
-    def document(self, notes: list[str]) -> Document:
-        fractions = [device["busy_fraction"] for device in self._devices if device["busy_fraction"] is not None]
-        document = {
-            "type": "trace",
-            "format_version": FORMAT_VERSION,
-            "verdict": None,
-            "findings": _once_each(self._findings),
-            "notes": [*(clipped(note, 400) for note in notes), *self._mismatches(), *self._host_notes()][:NOTES],
-            "traced_steps": sorted(set().union(*self._step_numbers))[:TRACED_STEPS],
-            "seconds": max(host["seconds"] for host in self._hosts.values()),
-            "device_busy_fraction": rounded(fmean(fractions)) if fractions else None,
-            "hosts": list(self._hosts.values()),
-            "devices": self._devices,
-            "steps": self._steps,
-            **self._rankings.figures(),
-            "idle_gaps": sorted(self._gaps, key=lambda gap: -gap["seconds"])[:GAPS],
-            "memory": sorted(self._memory, key=lambda allocator: -allocator["traced_peak_bytes"])[:ALLOCATORS],
-            "timeline": self._timeline,
-        }
-        return {**document, "verdict": verdict(document)}
+    def finish(self, notes: list[str], trainer: Trainer) -> TraceAnalysis:
+        analysis, rankings = self._analysis, self._rankings
+        fractions = [device.busy_fraction for device in analysis.devices if device.busy_fraction is not None]
+        analysis.findings = [worded(finding, trainer) for finding in _once_each(analysis.findings)]
+        analysis.notes = [*(clipped(note, 400) for note in notes), *self._mismatches(), *self._host_notes()][:NOTES]
+        analysis.traced_steps = sorted(set().union(*self._step_numbers))[:TRACED_STEPS]
+        analysis.seconds = max(host.seconds for host in analysis.hosts)
+        analysis.device_busy_fraction = rounded(fmean(fractions)) if fractions else None
+        analysis.classes, analysis.categories = rankings.classes(), rankings.categories()
+        analysis.top_ops, analysis.framework_ops = rankings.top_ops(), rankings.framework_ops()
+        analysis.scopes = rankings.scopes()
+        analysis.idle_gaps = sorted(analysis.idle_gaps, key=lambda gap: -gap.seconds)[:GAPS]
+        analysis.memory = sorted(analysis.memory, key=lambda allocator: -allocator.traced_peak_bytes)[:ALLOCATORS]
+        analysis.verdict = verdict(analysis)
+        return analysis
 
     def _mismatches(self) -> Iterator[str]:
         if len(self._step_numbers) > 1:
@@ -149,10 +136,10 @@ class _Merged:
     def _host_notes(self) -> Iterator[str]:
         for note, hosts in self._notes.items():
             others = f" and {counted(len(hosts) - 3, 'other')}" if len(hosts) > 3 else ""
-            yield note if len(hosts) >= len(self._hosts) else f"{', '.join(hosts[:3])}{others}: {note}"
+            yield note if len(hosts) >= len(self._analysis.hosts) else f"{', '.join(hosts[:3])}{others}: {note}"
 
 
-def _notes(capture: Capture, devices: list[Document]) -> Iterator[str]:
+def _notes(capture: Capture, devices: list[TracedDevice]) -> Iterator[str]:
     yield from capture.trace.notes
     if len(capture.landmarks.rows("dropped")):
         yield "The device's trace buffer hit its event cap and dropped events, so its busy time is too low."
@@ -166,14 +153,14 @@ def _notes(capture: Capture, devices: list[Document]) -> Iterator[str]:
         yield "No host event shows a training loop, so the host's time is not split into parts."
     if any("SparseCore" in track.process for track in capture.trace.tracks):
         yield "Work on SparseCores is not counted."
-    if any((device["async_seconds"] or 0) > device["busy_seconds"] / 10 for device in devices):
+    if any((device.async_seconds or 0) > device.busy_seconds / 10 for device in devices):
         yield "Large CPU ops ran on in the thread pool after their events closed; their self time leaves that out."
 
 
-def _once_each(findings: list[Document]) -> list[Document]:
+def _once_each(findings: list[Finding]) -> list[Finding]:
     """The worst host's finding speaks for all hosts that have the same."""
-    worst: dict[tuple[str, str, str], Document] = {}
+    worst: dict[tuple[Kind, Phase, str], Finding] = {}
     for finding in in_order(findings):
-        details = worst.setdefault(identity(finding), finding)["details"]
+        details = worst.setdefault(finding.identity, finding).details
         details["hosts"] = details.get("hosts", 0) + 1
     return list(worst.values())

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xla_callbacks.base.format import PARTS, Document
+from xla_callbacks.diagnosis.traces.evidence import TracedCompile
+from xla_callbacks.schema.names import STEP_PARTS, Part
+from xla_callbacks.schema.trace import CompiledGraph, CompileTotals, CopyTotals
 from xla_callbacks.traces.figures import clipped, seconds
 from xla_callbacks.traces.intervals import NEVER, Intervals
-from xla_callbacks.traces.landmarks import COMPILES, FROM_DEVICE, LAUNCHES, TO_DEVICE, Landmarks
+from xla_callbacks.traces.landmarks import COMPILES, LAUNCHES, Landmarks
 from xla_callbacks.traces.steps import Steps
 from xla_callbacks.traces.table import Floats, Ints, Trace, as_number
 
-BUSY_PARTS = ("input", "transfer", "tracing", "compile")
+BUSY_PARTS = (Part.INPUT, Part.TRANSFER, Part.TRACING, Part.COMPILE)
 GRAPHS = 10
 
 _BUILDING = ("building", "phase", "barrier", *LAUNCHES)
@@ -30,7 +32,7 @@ def training_thread(trace: Trace, landmarks: Landmarks, steps: Steps) -> int | N
 
 def host_parts(
     trace: Trace, landmarks: Landmarks, steps: Steps, thread: int | None, working: Intervals | None
-) -> dict[str, Intervals]:
+) -> dict[Part, Intervals]:
     """When the training thread was in each part. `working` is when a device worked, if the trace shows that."""
 
     def spans(*roles: str) -> Intervals:
@@ -39,17 +41,17 @@ def host_parts(
     loading, reads = spans("loading"), spans(*_READS)
     # Spans nest, as when a loader runs the barrier and the barrier compiles. The first claim on a moment wins.
     claims = [
-        ("compile", spans(*COMPILES)),
-        ("device_wait", spans("waiting")),
-        ("device_wait", reads if working is None else reads & working),  # a read first waits for its value
-        ("transfer", reads | spans("put")),
-        ("tracing", spans("barrier", *LAUNCHES)),
+        (Part.COMPILE, spans(*COMPILES)),
+        (Part.DEVICE_WAIT, spans("waiting")),
+        (Part.DEVICE_WAIT, reads if working is None else reads & working),  # a read first waits for its value
+        (Part.TRANSFER, reads | spans("put")),
+        (Part.TRACING, spans("barrier", *LAUNCHES)),
         # A prefetching loader copies on another thread, while this one waits for the batch.
-        ("transfer", loading & Intervals.of(trace, landmarks.rows("put"))),
-        ("input", loading),
-        ("tracing", spans(*_BUILDING) | steps.time),
+        (Part.TRANSFER, loading & Intervals.of(trace, landmarks.rows("put"))),
+        (Part.INPUT, loading),
+        (Part.TRACING, spans(*_BUILDING) | steps.time),
     ]
-    parts = dict.fromkeys(PARTS, NEVER)
+    parts = dict.fromkeys(STEP_PARTS, NEVER)
     taken = NEVER
     for part, claim in claims:
         parts[part] |= claim - taken
@@ -76,19 +78,14 @@ class Copies:
         time = Intervals.of(trace, landmarks.rows(*levels))
         return cls(trace.start[landmarks.acts(levels)], time, trace.start[sized[known]], sizes[known])
 
-    def figures(self, start: float = -np.inf, end: float = np.inf) -> Document:
+    def totals(self, start: float = -np.inf, end: float = np.inf) -> CopyTotals:
         """From `start` until `end`."""
         sizes = self.sizes[(start <= self.sized_start) & (self.sized_start < end)]
-        return {
-            "count": int(((start <= self.start) & (self.start < end)).sum()),
-            "seconds": seconds((self.time & Intervals.between(start, end)).length),
-            "bytes": int(sizes.sum()) if len(sizes) else None,
-        }
-
-
-def find_copies(trace: Trace, landmarks: Landmarks) -> dict[str, Copies]:
-    directions = {"to_device": TO_DEVICE, "from_device": FROM_DEVICE}
-    return {direction: Copies.find(trace, landmarks, levels) for direction, levels in directions.items()}
+        return CopyTotals(
+            count=int(((start <= self.start) & (self.start < end)).sum()),
+            seconds=seconds((self.time & Intervals.between(start, end)).length),
+            bytes=int(sizes.sum()) if len(sizes) else None,
+        )
 
 
 def _sizes(trace: Trace, rows: Ints) -> Floats:
@@ -98,18 +95,10 @@ def _sizes(trace: Trace, rows: Ints) -> Floats:
     return np.fmax(sizes, np.array([as_number(match and match[1]) for match in details])[which])
 
 
-@dataclass(frozen=True)
-class Compile:
-    graph_hash: str | None
-    step_index: int  # -1 outside every step
-    step: int | None
-    seconds: float
-
-
-def find_compiles(trace: Trace, landmarks: Landmarks, steps: Steps) -> list[Compile]:
+def find_compiles(trace: Trace, landmarks: Landmarks, steps: Steps) -> list[TracedCompile]:
     rows = landmarks.acts(COMPILES)
     return [
-        Compile(
+        TracedCompile(
             graph_hash=clipped(trace.label_of(row).stats.get("graph_hash", ""), 40) or None,
             step_index=index,
             step=steps.numbers[index] if index >= 0 else None,
@@ -119,11 +108,11 @@ def find_compiles(trace: Trace, landmarks: Landmarks, steps: Steps) -> list[Comp
     ]
 
 
-def compile_figures(compiles: list[Compile]) -> Document:
+def compile_totals(compiles: list[TracedCompile]) -> CompileTotals:
     longest = sorted(compiles, key=lambda one: -one.seconds)[:GRAPHS]
-    return {
-        "count": len(compiles),
-        "seconds": round(sum((one.seconds for one in compiles), 0.0), 9),
-        "longest_seconds": longest[0].seconds if longest else None,
-        "graphs": [{"hash": one.graph_hash, "step": one.step, "seconds": one.seconds} for one in longest],
-    }
+    return CompileTotals(
+        count=len(compiles),
+        seconds=round(sum((one.seconds for one in compiles), 0.0), 9),
+        longest_seconds=longest[0].seconds if longest else None,
+        graphs=[CompiledGraph(one.graph_hash, one.step, one.seconds) for one in longest],
+    )

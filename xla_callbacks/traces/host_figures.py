@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from xla_callbacks.base.format import Document
+from xla_callbacks.schema.trace import CompileTotals, CopyTotals, IdleGap, TracedHost, TracedStep
 from xla_callbacks.traces.capture import Capture
 from xla_callbacks.traces.devices import Device
 from xla_callbacks.traces.figures import clipped, ratio, seconds
-from xla_callbacks.traces.host import compile_figures
+from xla_callbacks.traces.host import compile_totals
 from xla_callbacks.traces.intervals import Intervals
 from xla_callbacks.traces.op_kinds import CLASSES
 from xla_callbacks.traces.table import Floats, Ints
@@ -16,36 +16,33 @@ GAPS = 8
 GAP_FRACTION = 0.001  # of the window; shorter gaps are the ordinary pauses between ops
 
 
-def host_figures(capture: Capture) -> Document:
-    working = capture.working
+def host_figures(capture: Capture, name: str, rank: int | None, file: str) -> TracedHost:
     busy = capture.host_busy.length if capture.host_busy else None
-    figures: Document = {
-        "events": len(capture.trace),
-        "seconds": seconds(capture.length),
-        "steps": len(capture.steps),
-        "parts": {part: seconds(time.length) for part, time in capture.parts.items()},
-        "idle_parts": None,
-        "busy_seconds": None if busy is None else seconds(busy),
-        "device_busy_seconds": None,
-        "device_host_ratio": None,
-        "overlap_seconds": None,
-        **{direction: copies.figures() for direction, copies in capture.copies.items()},
-        "compiles": compile_figures(capture.compiles),
-        "step_attribution": capture.attributions[0][1] if capture.attributions else None,
-    }
-    if working is not None:
-        figures.update(
-            idle_parts={part: seconds(time.length - time.shared(working)) for part, time in capture.parts.items()},
-            device_busy_seconds=seconds(working.length),
-            device_host_ratio=ratio(working.length, busy),
-            overlap_seconds=None if busy is None else seconds(capture.host_busy.shared(working)),
-        )
+    host = TracedHost(
+        name=name,
+        rank=rank,
+        file=clipped(file),
+        events=len(capture.trace),
+        seconds=seconds(capture.length),
+        steps=len(capture.steps),
+        parts={part: seconds(time.length) for part, time in capture.parts.items()},
+        busy_seconds=None if busy is None else seconds(busy),
+        to_device=capture.to_device.totals(),
+        from_device=capture.from_device.totals(),
+        compiles=compile_totals(capture.compiles),
+        step_attribution=capture.attributions[0][1] if capture.attributions else None,
+    )
+    if (working := capture.working) is not None:
+        host.idle_parts = {part: seconds(time.length - time.shared(working)) for part, time in capture.parts.items()}
+        host.device_busy_seconds = seconds(working.length)
+        host.device_host_ratio = ratio(working.length, busy)
+        host.overlap_seconds = None if busy is None else seconds(capture.host_busy.shared(working))
     if not capture.landmarks.host_tracks[capture.trace.track].any():
         # Without the host's events, none seen is not the same as none made.
-        for key in ("to_device", "from_device", "compiles"):
-            if not figures[key]["count"]:
-                figures[key].update(count=None, seconds=None)
-    return figures
+        host.to_device = host.to_device if host.to_device.count else CopyTotals()
+        host.from_device = host.from_device if host.from_device.count else CopyTotals()
+        host.compiles = host.compiles if host.compiles.count else CompileTotals()
+    return host
 
 
 def step_work(capture: Capture) -> list[tuple[Floats, Floats]]:
@@ -64,11 +61,11 @@ def _work_by_step(device: Device, step: Ints, count: int) -> tuple[Floats, Float
     return working, cells[len(CLASSES) : (count + 1) * len(CLASSES)].reshape(count, len(CLASSES)).astype(float)
 
 
-def step_figures(capture: Capture, work: list[tuple[Floats, Floats]]) -> list[Document]:
+def step_figures(capture: Capture, work: list[tuple[Floats, Floats]]) -> list[TracedStep]:
     return [_step(capture, index, work) for index in range(min(len(capture.steps), STEPS))]
 
 
-def _step(capture: Capture, index: int, work: list[tuple[Floats, Floats]]) -> Document:
+def _step(capture: Capture, index: int, work: list[tuple[Floats, Floats]]) -> TracedStep:
     steps = capture.steps
     start, end = steps.start[index], steps.end[index]
     marker = Intervals.between(start, end)
@@ -76,23 +73,24 @@ def _step(capture: Capture, index: int, work: list[tuple[Floats, Floats]]) -> Do
     device_busy = float(np.mean([working[index] for working, _ in work])) if work else None
     classes = np.mean([by_class[index] for _, by_class in work], axis=0) if work else None
     compiles = [one for one in capture.compiles if one.step_index == index]
-    return {
-        "step": steps.numbers[index],
-        "name": steps.names[index],
-        "start_seconds": seconds(start - capture.start),
-        "seconds": seconds(end - start),
-        "parts": {part: seconds(time.shared(marker)) for part, time in capture.parts.items()},
-        "device_busy_seconds": None if device_busy is None else seconds(device_busy),
-        "classes": None if classes is None else dict(zip(CLASSES, map(seconds, classes), strict=True)),
-        "device_host_ratio": ratio(device_busy, host_busy.length),
-        "overlap_seconds": None if capture.working is None else seconds(host_busy.shared(capture.working)),
-        **{direction: copies.figures(start, end) for direction, copies in capture.copies.items()},
-        "compiles": len(compiles),
-        "graph_hashes": [one.graph_hash for one in compiles if one.graph_hash][:3],
-    }
+    return TracedStep(
+        step=steps.numbers[index],
+        name=steps.names[index],
+        start_seconds=seconds(start - capture.start),
+        seconds=seconds(end - start),
+        parts={part: seconds(time.shared(marker)) for part, time in capture.parts.items()},
+        device_busy_seconds=None if device_busy is None else seconds(device_busy),
+        classes=None if classes is None else dict(zip(CLASSES, map(seconds, classes), strict=True)),
+        device_host_ratio=ratio(device_busy, host_busy.length),
+        overlap_seconds=None if capture.working is None else seconds(host_busy.shared(capture.working)),
+        to_device=capture.to_device.totals(start, end),
+        from_device=capture.from_device.totals(start, end),
+        compiles=len(compiles),
+        graph_hashes=[one.graph_hash for one in compiles if one.graph_hash][:3],
+    )
 
 
-def idle_gaps(capture: Capture) -> list[Document]:
+def idle_gaps(capture: Capture, host: str) -> list[IdleGap]:
     if capture.working is None:
         return []
     idle = capture.window - capture.working
@@ -105,18 +103,19 @@ def idle_gaps(capture: Capture) -> list[Document]:
     witnesses = capture.landmarks.on_host(np.flatnonzero(trace.end - trace.start >= lengths[longest[-1]] / 2))
     if capture.steps:
         witnesses = witnesses[trace.track[witnesses] == capture.thread]
-    return [_gap(capture, idle.starts[gap], idle.ends[gap], witnesses) for gap in longest]
+    return [_gap(capture, host, idle.starts[gap], idle.ends[gap], witnesses) for gap in longest]
 
 
-def _gap(capture: Capture, start: float, end: float, witnesses: Ints) -> Document:
+def _gap(capture: Capture, host: str, start: float, end: float, witnesses: Ints) -> IdleGap:
     trace, gap = capture.trace, Intervals.between(start, end)
     covered = np.minimum(trace.end[witnesses], end) - np.maximum(trace.start[witnesses], start)
     covering = witnesses[covered >= (end - start) / 2]
     innermost = covering[np.argmin(trace.end[covering] - trace.start[covering])] if len(covering) else None
-    return {
-        "start_seconds": seconds(start - capture.start),
-        "seconds": seconds(end - start),
-        "step": capture.steps.number_at((start + end) / 2),
-        "part": max(capture.parts, key=lambda part: capture.parts[part].shared(gap)),
-        "span": None if innermost is None else clipped(trace.label_of(innermost).name),
-    }
+    return IdleGap(
+        host=host,
+        start_seconds=seconds(start - capture.start),
+        seconds=seconds(end - start),
+        step=capture.steps.number_at((start + end) / 2),
+        part=max(capture.parts, key=lambda part: capture.parts[part].shared(gap)),
+        span=None if innermost is None else clipped(trace.label_of(innermost).name),
+    )

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from xla_callbacks.base.format import LOADING_SPAN
+from xla_callbacks.schema.names import LOADING_SPAN
 from xla_callbacks.traces.intervals import outermost
 from xla_callbacks.traces.table import Ints, Mask, Trace
 

@@ -5,14 +5,14 @@ from collections import defaultdict
 
 import numpy as np
 
-from xla_callbacks.base.format import Document
+from xla_callbacks.schema.trace import Allocator
 from xla_callbacks.traces.figures import clipped, rounded, whole_number
 from xla_callbacks.traces.table import Ints, Trace
 
 _ON_HOST = re.compile("host|cpu", re.IGNORECASE)
 
 
-def memory_figures(trace: Trace) -> list[Document]:
+def memory_figures(trace: Trace, host: str) -> list[Allocator]:
     rows = trace.column("bytes_allocated").rows
     # A GPU's allocators have names, and a TPU's have the device's index.
     indices = np.nan_to_num(trace.column("index_on_host").at(rows), nan=-1)
@@ -20,7 +20,7 @@ def memory_figures(trace: Trace) -> list[Document]:
     for row, label, index in zip(rows.tolist(), trace.label[rows].tolist(), indices.tolist(), strict=True):
         allocators[trace.labels[label].stats.get("allocator_name", ""), index].append(row)
     return [
-        {"name": clipped(name, 40) or _device(index), **_allocator(trace, np.array(own))}
+        _allocator(trace, np.array(own), host, clipped(name, 40) or _device(index))
         for (name, index), own in allocators.items()
         if not _ON_HOST.search(name)
     ]
@@ -30,17 +30,19 @@ def _device(index: float) -> str:
     return f"device {index:.0f}" if index >= 0 else "device"
 
 
-def _allocator(trace: Trace, rows: Ints) -> Document:
+def _allocator(trace: Trace, rows: Ints, host: str, name: str) -> Allocator:
     used = trace.column("bytes_allocated").at(rows) + np.nan_to_num(trace.column("bytes_reserved").at(rows))
     fullest = int(used.argmax())
     at_peak = rows[fullest : fullest + 1]
     limit = used[fullest] + trace.column("bytes_available").at(at_peak)[0]
     peak = np.maximum(np.fmax.reduce(trace.column("peak_bytes_in_use").at(rows)), used[fullest])
     fragmentation = trace.column("fragmentation").at(at_peak)[0]
-    return {
-        "peak_bytes": whole_number(peak),
-        "traced_peak_bytes": int(used[fullest]),
-        "limit_bytes": whole_number(limit),
-        "headroom_bytes": whole_number(limit - np.fmax(peak, used[fullest])),
-        "fragmentation": None if np.isnan(fragmentation) else rounded(fragmentation),
-    }
+    return Allocator(
+        host=host,
+        name=name,
+        peak_bytes=whole_number(peak),
+        traced_peak_bytes=int(used[fullest]),
+        limit_bytes=whole_number(limit),
+        headroom_bytes=whole_number(limit - np.fmax(peak, used[fullest])),
+        fragmentation=None if np.isnan(fragmentation) else rounded(fragmentation),
+    )

@@ -4,10 +4,11 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
+from xla_callbacks.schema.trace import OpClass
 from xla_callbacks.traces.figures import clipped
 from xla_callbacks.traces.table import Label, as_number
 
-CLASSES = ("matrix", "vector", "data_movement", "collective", "other")
+CLASSES = tuple(OpClass)
 
 _CONTAINERS = ("while", "call", "conditional")
 _COLLECTIVE = re.compile(r"all-reduce|all-gather|all-to-all|reduce-scatter|collective|[nr]ccl")
@@ -38,7 +39,7 @@ _PLUMBING = re.compile(r"p?jit(\(.*)?|pmap\(.*|while|body|cond|shard_map|closed_
 class OpKind(NamedTuple):
     name: str
     category: str
-    op_class: str
+    op_class: OpClass
     is_container: bool  # a loop or call, whose time and FLOPs are those of the ops inside
     is_copy: bool  # between memories, unlike a transpose
     low_precision: bool | None
@@ -52,7 +53,7 @@ def describe(label: Label, *, on_gpu: bool) -> OpKind:
     category = stats.get("hlo_category") or (_kernel_category(label) if on_gpu else _opcode(label.name))
     op_class = _class(category.lower())
     if category.startswith("async") and _COLLECTIVE.search(label.name):
-        op_class = "collective"
+        op_class = OpClass.COLLECTIVE
     flops = as_number(stats.get("model_flops"))
     framework_op, scopes = _origin(_path(stats))
     return OpKind(
@@ -60,8 +61,8 @@ def describe(label: Label, *, on_gpu: bool) -> OpKind:
         category=clipped(category, 40),
         op_class=op_class,
         is_container=category in _CONTAINERS,
-        is_copy=op_class == "data_movement" and bool(_COPY.search(category.lower())),
-        low_precision=_is_low_precision(label) if op_class == "matrix" else None,
+        is_copy=op_class is OpClass.DATA_MOVEMENT and bool(_COPY.search(category.lower())),
+        low_precision=_is_low_precision(label) if op_class is OpClass.MATRIX else None,
         flops=flops if flops > 0 else as_number(stats.get("flops", flops)),
         framework_op=framework_op,
         scopes=scopes,
@@ -82,17 +83,17 @@ def _kernel_category(label: Label) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _class(category: str) -> str:
+def _class(category: str) -> OpClass:
     for op_class, pattern in (
-        ("collective", _COLLECTIVE),
-        ("matrix", _MATRIX),
-        ("data_movement", _COPY),
-        ("data_movement", _MOVEMENT),
-        ("other", _OPAQUE),
+        (OpClass.COLLECTIVE, _COLLECTIVE),
+        (OpClass.MATRIX, _MATRIX),
+        (OpClass.DATA_MOVEMENT, _COPY),
+        (OpClass.DATA_MOVEMENT, _MOVEMENT),
+        (OpClass.OTHER, _OPAQUE),
     ):
         if pattern.search(category):
             return op_class
-    return "vector"
+    return OpClass.VECTOR
 
 
 def _is_low_precision(label: Label) -> bool | None:

@@ -2,18 +2,18 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 
-from xla_callbacks.base.format import Document
+from xla_callbacks.schema.trace import CategoryTime, OpClass, OpTime, ScopeTime, SelfTime
 from xla_callbacks.traces.capture import Capture
 from xla_callbacks.traces.devices import Device
 from xla_callbacks.traces.figures import PICOSECONDS, clipped, ratio, seconds
 from xla_callbacks.traces.intervals import outermost
-from xla_callbacks.traces.op_kinds import CLASSES, OpKind
+from xla_callbacks.traces.op_kinds import OpKind
 from xla_callbacks.traces.table import Trace
 
 OPS, CATEGORIES, FRAMEWORK_OPS, SCOPES = 15, 15, 10, 12
@@ -22,13 +22,17 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(slots=True)
-class _Total:
+class _OpTotal:
     count: int = 0
     time: float = 0.0
     late_time: float = 0.0
     flops: float = 0.0
 
-    def add(self, other: "_Total") -> None:
+    @property
+    def seconds(self) -> float:
+        return seconds(self.time)
+
+    def add(self, other: "_OpTotal") -> None:
         self.count += other.count
         self.time += other.time
         self.late_time += other.late_time
@@ -36,9 +40,11 @@ class _Total:
 
 
 class Rankings:
+    """Running totals of the ops and scopes of all files."""
+
     def __init__(self) -> None:
-        self._ops: dict[tuple[str | None, OpKind], _Total] = defaultdict(_Total)  # by module and kind
-        self._spans: dict[str, _Total] = defaultdict(_Total)
+        self._ops: dict[tuple[str | None, OpKind], _OpTotal] = defaultdict(_OpTotal)  # by module and kind
+        self._spans: dict[str, _OpTotal] = defaultdict(_OpTotal)
         self._on_cpu = False
 
     def add(self, capture: Capture) -> None:
@@ -55,7 +61,7 @@ class Rankings:
             own = not kind.is_container
             flops = kind.flops * count if own and kind.flops > 0 else 0.0
             # Without its FLOPs, which may be NaN, the same op on another device is an equal key.
-            self._ops[module, kind._replace(flops=0.0)].add(_Total(int(count), time, late_time * own, flops))
+            self._ops[module, kind._replace(flops=0.0)].add(_OpTotal(int(count), time, late_time * own, flops))
 
     def _add_spans(self, capture: Capture) -> None:
         """The host's side of scopes: those that are marked as such, and spans whose name the device's ops carry."""
@@ -68,64 +74,62 @@ class Rankings:
             by_name[trace.label_of(row).name].append(row)
         for name, own in by_name.items():
             outer = outermost(trace, np.array(own))  # a scope within itself must not count twice
-            self._spans[clipped(name)].add(_Total(len(own), float((trace.end[outer] - trace.start[outer]).sum())))
+            self._spans[clipped(name)].add(_OpTotal(len(own), float((trace.end[outer] - trace.start[outer]).sum())))
 
-    def figures(self) -> Document:
-        classes: dict[str, _Total] = defaultdict(_Total)
-        categories: dict[tuple[str, str], _Total] = defaultdict(_Total)
-        framework_ops: dict[str, _Total] = defaultdict(_Total)
-        scopes: dict[str, _Total] = defaultdict(_Total)
-        for (_, kind), total in self._ops.items():
-            classes[kind.op_class].add(total)
-            categories[kind.category, kind.op_class].add(total)
-            if kind.framework_op:
-                framework_ops[kind.framework_op].add(total)
-            for scope in kind.scopes:
-                scopes[scope].add(total)
-        whole = sum(total.time for total in classes.values())
+    def classes(self) -> dict[OpClass, float] | None:
+        totals = self._by(lambda kind: [kind.op_class])
+        return {name: seconds(totals[name].time) for name in OpClass} if self._ops else None
 
-        def share(total: _Total) -> Document:
-            return {"count": total.count, "seconds": seconds(total.time), "fraction": ratio(total.time, whole)}
+    def categories(self) -> list[CategoryTime]:
+        whole, totals = self._whole(), self._by(lambda kind: [(kind.category, kind.op_class)])
+        return [
+            CategoryTime(name=name, op_class=op_class, count=t.count, seconds=t.seconds, fraction=ratio(t.time, whole))
+            for (name, op_class), t in _top(totals, CATEGORIES)
+        ]
 
-        return {
-            "classes": {name: seconds(classes[name].time) for name in CLASSES} if self._ops else None,
-            "categories": [{"name": n, "class": c, **share(total)} for (n, c), total in _top(categories, CATEGORIES)],
-            "top_ops": [{**self._op(*key, total), **share(total)} for key, total in _top(self._ops, OPS)],
-            "framework_ops": [{"name": name, **share(total)} for name, total in _top(framework_ops, FRAMEWORK_OPS)],
-            "scopes": self._scopes(scopes),
-        }
+    def framework_ops(self) -> list[SelfTime]:
+        whole, totals = self._whole(), self._by(lambda kind: [kind.framework_op] if kind.framework_op else [])
+        return [
+            SelfTime(name=name, count=total.count, seconds=total.seconds, fraction=ratio(total.time, whole))
+            for name, total in _top(totals, FRAMEWORK_OPS)
+        ]
 
-    def _op(self, module: str | None, kind: OpKind, total: _Total) -> Document:
-        return {
-            "name": kind.name,
-            "module": module,
-            "category": kind.category,
-            "class": kind.op_class,
-            "framework_op": kind.framework_op,
-            "async_seconds": seconds(total.late_time) if self._on_cpu else None,
-            "flops_per_second": ratio(total.flops or None, total.time / PICOSECONDS),
-        }
-
-    def _scopes(self, on_device: dict[str, _Total]) -> list[Document]:
-        scopes = []
-        for name in {**self._spans, **on_device}:
-            spans, ops = self._spans.get(name), on_device.get(name)
-            scopes.append(
-                {
-                    "name": name,
-                    "count": spans.count if spans else None,
-                    "host_seconds": seconds(spans.time) if spans else None,
-                    "device_seconds": seconds(ops.time) if ops else None,
-                }
+    def top_ops(self) -> list[OpTime]:
+        whole = self._whole()
+        return [
+            OpTime(
+                name=kind.name,
+                module=module,
+                category=kind.category,
+                op_class=kind.op_class,
+                framework_op=kind.framework_op,
+                count=total.count,
+                seconds=total.seconds,
+                fraction=ratio(total.time, whole),
+                async_seconds=seconds(total.late_time) if self._on_cpu else None,
+                flops_per_second=ratio(total.flops or None, total.time / PICOSECONDS),
             )
-        return heapq.nlargest(SCOPES, scopes, key=_longer_side)
+            for (module, kind), total in _top(self._ops, OPS)
+        ]
+
+    def scopes(self) -> list[ScopeTime]:
+        scopes = {name: ScopeTime(name=name, count=t.count, host_seconds=t.seconds) for name, t in self._spans.items()}
+        for name, total in self._by(lambda kind: kind.scopes).items():
+            scopes.setdefault(name, ScopeTime(name=name)).device_seconds = total.seconds
+        return heapq.nlargest(SCOPES, scopes.values(), key=lambda s: max(s.host_seconds or 0, s.device_seconds or 0))
+
+    def _whole(self) -> float:
+        return sum(total.time for total in self._ops.values())
+
+    def _by(self, groups: Callable[[OpKind], Iterable[Key]]) -> dict[Key, _OpTotal]:
+        totals: dict[Key, _OpTotal] = defaultdict(_OpTotal)
+        for (_, kind), total in self._ops.items():
+            for group in groups(kind):
+                totals[group].add(total)
+        return totals
 
 
-def _longer_side(scope: Document) -> float:
-    return max(scope["host_seconds"] or 0, scope["device_seconds"] or 0)
-
-
-def _top(totals: dict[Key, _Total], count: int) -> list[tuple[Key, _Total]]:
+def _top(totals: dict[Key, _OpTotal], count: int) -> list[tuple[Key, _OpTotal]]:
     return heapq.nlargest(count, totals.items(), key=lambda item: item[1].time)
 
 

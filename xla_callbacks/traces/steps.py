@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xla_callbacks.base.format import EVAL_MARKER, TRAIN_MARKER
+from xla_callbacks.schema.names import EVAL_MARKER, TRAIN_MARKER
+from xla_callbacks.schema.trace import Attribution
 from xla_callbacks.traces.devices import Device
 from xla_callbacks.traces.figures import clipped
 from xla_callbacks.traces.intervals import Intervals, outermost
@@ -62,21 +63,21 @@ def find_steps(trace: Trace, landmarks: Landmarks) -> Steps:
     return Steps([int(number) for number in column.at(rows)], names, start, end, track)
 
 
-def attribute(trace: Trace, landmarks: Landmarks, steps: Steps, device: Device) -> tuple[Ints, str]:
+def attribute(trace: Trace, landmarks: Landmarks, steps: Steps, device: Device) -> tuple[Ints, Attribution]:
     """The index of the step that launched each op, or -1, and the method that found it.
 
     A device runs behind its host, often by whole steps, so the time of an op says little about its step.
     """
     launched = _launch_times_by_correlation(trace, landmarks, device)
     if launched is not None:
-        return np.where(np.isnan(launched), -1, steps.latest_at(launched)), "correlation"
+        return np.where(np.isnan(launched), -1, steps.latest_at(launched)), Attribution.CORRELATION
     launches = trace.start[landmarks.acts(LAUNCHES, track=steps.track)]
     executions = device.executions
     if len(launches) and 0 < len(executions) <= len(launches) + QUEUE_DEPTH:
         launch_steps = np.append(steps.latest_at(launches), -1)
         execution_steps = np.append(launch_steps[_match_in_order(launches, executions)], -1)
-        return execution_steps[np.searchsorted(executions, device.ops.start, "right") - 1], "launch order"
-    return steps.latest_at(device.ops.start), "time"
+        return execution_steps[np.searchsorted(executions, device.ops.start, "right") - 1], Attribution.LAUNCH_ORDER
+    return steps.latest_at(device.ops.start), Attribution.TIME
 
 
 def _launch_times_by_correlation(trace: Trace, landmarks: Landmarks, device: Device) -> Floats | None:

@@ -2,11 +2,12 @@
 
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from xla_callbacks.base.format import PARTS, Document
+from xla_callbacks.schema.names import STEP_PARTS
+from xla_callbacks.schema.trace import Lane, LaneKind, Segment, TraceTimeline
 from xla_callbacks.traces.capture import Capture
 from xla_callbacks.traces.figures import PICOSECONDS, seconds
 from xla_callbacks.traces.intervals import Intervals
@@ -17,18 +18,21 @@ DEVICES = 4
 SLICES = (1000, 500, 250, 125, 50)  # with the last, five lanes and the steps always fit
 
 
-class _Lane(NamedTuple):
+class _LaneTimes(NamedTuple):
     name: str
-    kind: str
-    times: dict[str, Intervals]  # by label
+    kind: LaneKind
+    times: list[tuple[str, Intervals]]  # with their labels
     filled: Intervals
 
 
-def timeline(capture: Capture) -> Document | None:
-    lanes = [_Lane(device.name, "device", device.by_class, device.working) for device in capture.devices[:DEVICES]]
+def timeline(capture: Capture, host: str) -> TraceTimeline | None:
+    lanes = [
+        _LaneTimes(device.name, LaneKind.DEVICE, list(device.by_class.items()), device.working)
+        for device in capture.devices[:DEVICES]
+    ]
     if capture.thread is not None:
-        parts = {part: capture.parts[part] for part in PARTS}
-        lanes.insert(0, _Lane("host", "host", parts, Intervals.union(parts.values())))
+        parts = {part: capture.parts[part] for part in STEP_PARTS}
+        lanes.insert(0, _LaneTimes("host", LaneKind.HOST, list(parts.items()), Intervals.union(parts.values())))
     if not lanes or not seconds(capture.length):
         return None
     steps = _step_segments(capture)
@@ -36,19 +40,19 @@ def timeline(capture: Capture) -> Document | None:
         drawn = [_segments(capture, lane, slices) for lane in lanes]
         if len(steps) + sum(map(len, drawn)) <= SEGMENTS:
             break
-    rows = [{"name": lane.name, "kind": lane.kind, "segments": own} for lane, own in zip(lanes, drawn, strict=True)]
+    rows = [Lane(lane.name, lane.kind, own) for lane, own in zip(lanes, drawn, strict=True)]
     if steps:
-        rows.insert(0, {"name": "steps", "kind": "steps", "segments": steps})
-    return {"seconds": seconds(capture.length), "lanes": rows}
+        rows.insert(0, Lane("steps", LaneKind.STEPS, steps))
+    return TraceTimeline(host, seconds(capture.length), rows)
 
 
-def _segments(capture: Capture, lane: _Lane, slices: int) -> list[list[Any]]:
+def _segments(capture: Capture, lane: _LaneTimes, slices: int) -> list[Segment]:
     """Cut the window into equal slices, and join neighbours that have the same main label and about the same fill."""
     edges = np.linspace(capture.start, capture.end, slices + 1)
-    main = np.argmax([time.within(edges[:-1], edges[1:]) for time in lane.times.values()], axis=0)
+    main = np.argmax([time.within(edges[:-1], edges[1:]) for _, time in lane.times], axis=0)
     fill = np.clip(lane.filled.within(edges[:-1], edges[1:]) * slices / capture.length, 0, 1)
     looks = zip(main.tolist(), np.ceil(fill * 3).tolist(), strict=True)
-    labels, segments, first = list(lane.times), [], 0
+    labels, segments, first = [str(label) for label, _ in lane.times], [], 0
     for (label, level), run in itertools.groupby(looks):
         last = first + len(list(run))
         if level:
@@ -57,7 +61,7 @@ def _segments(capture: Capture, lane: _Lane, slices: int) -> list[list[Any]]:
     return segments
 
 
-def _step_segments(capture: Capture) -> list[list[Any]]:
+def _step_segments(capture: Capture) -> list[Segment]:
     steps, segments = capture.steps, []
     together = max(math.ceil(len(steps) / STEP_SEGMENTS), 1)
     for first in range(0, len(steps), together):
@@ -67,7 +71,7 @@ def _step_segments(capture: Capture) -> list[list[Any]]:
     return segments
 
 
-def _segment(capture: Capture, start: float, end: float, label: str, fill: float) -> list[Any]:
+def _segment(capture: Capture, start: float, end: float, label: str, fill: float) -> Segment:
     digits = 5 - math.ceil(math.log10(capture.length / PICOSECONDS))  # finer than any screen
     start, end = (round(float(time - capture.start) / PICOSECONDS, digits) for time in (start, end))
-    return [start, round(end - start, digits), label, max(round(float(fill), 2), 0.01)]
+    return Segment(start, round(end - start, digits), label, max(round(float(fill), 2), 0.01))

@@ -5,6 +5,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from xla_callbacks.schema.codec import as_dict
+from xla_callbacks.traces.document import analyse_traces
 from xla_callbacks.traces.readers.xplane_schema import message_classes
 
 HOST, TPU = "/host:CPU", "/device:TPU:0"
@@ -109,6 +111,11 @@ def _fill_plane(plane: Any, lines: dict[str, list[Event]], plane_stats: dict[str
             add_stats(event, {s: v for s, v in stats.items() if s not in (*fixed, "long_name")}, by_reference=True)
     for name, key in names.items():
         plane.names.add(key=key, value={"id": key, "name": name})
+
+
+def analysed(paths: list[str], **options: Any) -> dict[str, Any]:
+    """The analysis as `report --json` prints it."""
+    return as_dict(analyse_traces(paths, **options))
 
 
 def write(path: Path, data: bytes) -> str:

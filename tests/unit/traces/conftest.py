@@ -1,10 +1,8 @@
 import itertools
-import json
 
 import pytest
 
-from tests.unit.traces.builders import write
-from xla_callbacks.traces.document import analyse_traces
+from tests.unit.traces.builders import analysed, write
 
 
 @pytest.fixture(params=["xplane", "chrome"])
@@ -14,6 +12,6 @@ def analyse(request, tmp_path):
 
     def run(recording, **options):
         path = write(tmp_path / f"trace-{next(numbers)}", getattr(recording, request.param)())
-        return json.loads(json.dumps(analyse_traces([path], **options), allow_nan=False))
+        return analysed([path], **options)
 
     return run

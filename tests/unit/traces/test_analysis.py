@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
-from tests.unit.traces.builders import TPU, Recording, training, write
-from xla_callbacks.traces.document import analyse_traces
+from tests.unit.traces.builders import TPU, Recording, analysed, training, write
 from xla_callbacks.traces.op_kinds import describe
 from xla_callbacks.traces.table import Label
 
@@ -111,7 +110,7 @@ def test_classes_overlap_and_flops(analyse):
 def test_flops_are_held_against_the_chips_peak(tmp_path):
     recording = Recording().op("dot", "convolution", 0, 100, flops=10**12)
     recording.stats[TPU] = {"peak_teraflops_per_second": 40.0, "device_type_string": "TPU v4"}
-    (device,) = analyse_traces([write(tmp_path / "t", recording.xplane())])["devices"]
+    (device,) = analysed([write(tmp_path / "t", recording.xplane())])["devices"]
     assert (device["kind"], device["flops_fraction"]) == ("TPU v4", 0.25)
 
 
@@ -189,7 +188,7 @@ def test_a_torch_profiler_trace(tmp_path):
         event("gpu_memcpy", "Memcpy HtoD (Pageable -> Device)", 7, 10, 20, bytes=512),
         {"ph": "i", "name": "[memory]", "ts": 5, "args": {"Device Type": 1, "Device Id": 0, "Total Allocated": 77}},
     ]
-    document = analyse_traces([write(tmp_path / "t", json.dumps({"schemaVersion": 1, "traceEvents": events}).encode())])
+    document = analysed([write(tmp_path / "t", json.dumps({"schemaVersion": 1, "traceEvents": events}).encode())])
     (device,), (host,), (memory,) = document["devices"], document["hosts"], document["memory"]
     assert (document["traced_steps"], host["step_attribution"]) == ([4, 5], "correlation")
     assert (device["busy_seconds"], device["step_busy_seconds"]) == (90e-6, [70e-6, 0])
@@ -225,7 +224,7 @@ def test_what_is_missing_is_said_and_is_null(analyse):
 
 
 def test_a_trace_without_events(tmp_path):
-    document = analyse_traces([write(tmp_path / "t", b'{"traceEvents": []}')])
+    document = analysed([write(tmp_path / "t", b'{"traceEvents": []}')])
     assert (document["verdict"], document["timeline"]) == ("The trace holds no events.", None)
 
 

@@ -8,9 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.unit.traces.builders import HOST, PROTO, TPU, Recording, training, write
+from tests.unit.traces.builders import HOST, PROTO, TPU, Recording, analysed, training, write
 from xla_callbacks.base.errors import InputError
-from xla_callbacks.traces.document import analyse_traces
 from xla_callbacks.traces.readers import limits
 from xla_callbacks.traces.readers.content import read_trace
 from xla_callbacks.traces.table import LABEL_STATS, NUMBER_STATS
@@ -54,7 +53,7 @@ CASES = {
 def test_one_line_names_the_file_and_the_cause(case, tmp_path):
     data, cause = CASES[case]
     with pytest.raises(InputError, match=cause) as raised:
-        analyse_traces([write(tmp_path / "t\n.bin", data)])
+        analysed([write(tmp_path / "t\n.bin", data)])
     assert "t\\n.bin" in str(raised.value) and "\n" not in str(raised.value)
 
 
@@ -67,7 +66,7 @@ def test_paths_that_hold_nothing(tmp_path):
         (["nosuchscheme://a/b"], "cannot be read"),
     ):
         with pytest.raises(InputError, match=cause):
-            analyse_traces(paths)
+            analysed(paths)
 
 
 def test_a_gzip_bomb_is_refused_before_it_is_unpacked(monkeypatch):
@@ -95,12 +94,12 @@ def test_a_gzip_bomb_is_refused_before_it_is_unpacked(monkeypatch):
 def test_limits(limit, data, tmp_path, monkeypatch):
     monkeypatch.setattr(limits, limit, 450)
     with pytest.raises(InputError, match="limit"):
-        analyse_traces([write(tmp_path / "t", data)])
+        analysed([write(tmp_path / "t", data)])
 
 
 def assert_refused_or_analysed(path, data):
     try:
-        json.dumps(analyse_traces([write(path, data)]), allow_nan=False, ensure_ascii=False).encode()
+        json.dumps(analysed([write(path, data)]), allow_nan=False, ensure_ascii=False).encode()
     except InputError as error:
         assert error.__cause__ is None, "a reader crashed, and did not name a cause"
 
@@ -147,4 +146,4 @@ def test_names_stay_short_and_cannot_steer_a_terminal(analyse):
 
 def test_an_error_leaves_out_a_urls_password():
     with pytest.raises(InputError, match=r"^memory://\*\*\*@x/none does not exist"):
-        analyse_traces(["memory://me:pw123456@x/none"])
+        analysed(["memory://me:pw123456@x/none"])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from xla_callbacks.traces.document import analyse_traces
+from tests.unit.traces.builders import analysed
 
 FOLDER = Path(os.environ.get("REAL_TRACES", ""))
 pytestmark = pytest.mark.skipif("REAL_TRACES" not in os.environ, reason="REAL_TRACES does not name their folder")
@@ -15,13 +15,13 @@ def close(expected):
     return pytest.approx(expected, rel=0.002, abs=5e-8)
 
 
-def analysed(name):
-    document = analyse_traces([str(FOLDER / name)])
+def real(name):
+    document = analysed([str(FOLDER / name)])
     return document, [device["busy_seconds"] for device in document["devices"]]
 
 
 def test_four_tpus_that_wait_for_offloaded_tensors():
-    document, busy = analysed("tpu_v6e_4chip.xplane.pb")
+    document, busy = real("tpu_v6e_4chip.xplane.pb")
     categories = {category["name"]: round(category["seconds"], 4) for category in document["categories"][:4]}
     assert busy == close([78.7849, 78.7895, 78.7820, 78.7663])
     assert categories == close(
@@ -31,7 +31,7 @@ def test_four_tpus_that_wait_for_offloaded_tensors():
 
 
 def test_an_inference_step_on_two_tpus():
-    document, busy = analysed("tpu_llm_allreduce.trace.json.gz")
+    document, busy = real("tpu_llm_allreduce.trace.json.gz")
     first = document["devices"][0]
     expected = {"convolution fusion": 0.042309, "custom-call": 0.017013, "all-reduce": 0.003434}
     assert busy == close([0.0672094, 0.0672069])
@@ -41,6 +41,6 @@ def test_an_inference_step_on_two_tpus():
 
 
 def test_eight_gpus_that_are_mostly_idle():
-    document, busy = analysed("gpu_8dev_conv.xplane.pb")
+    document, busy = real("gpu_8dev_conv.xplane.pb")
     assert [busy[0], busy[1], busy[7]] == close([0.0039960, 0.0033458, 0.0035022])
     assert document["verdict"].startswith("Host-bound")

@@ -1,166 +1,214 @@
-"""The tables of a trace document. Each is a list of columns: a heading, where its value is, and how it is written."""
+"""The tables of a trace's report. A row is written as its cells by heading."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterable
 
-from xla_callbacks.base.format import PARTS, Document
 from xla_callbacks.base.text import ABSENT, counted, duration, number, percent, size
 from xla_callbacks.report.blocks import Table
-from xla_callbacks.report.figures import dig
 from xla_callbacks.report.views.words import joined, whole
+from xla_callbacks.schema.names import Part
+from xla_callbacks.schema.trace import CopyTotals, OpClass, Overlap, SelfTime, TraceAnalysis, TracedHost, TracedStep
 
-HOST_PARTS = PARTS | {"other": "other"}
 CLASSES = {
-    "matrix": "matrix ops",
-    "vector": "vector ops",
-    "data_movement": "data movement",
-    "collective": "collectives",
-    "other": "other",
+    OpClass.MATRIX: "matrix ops",
+    OpClass.VECTOR: "vector ops",
+    OpClass.DATA_MOVEMENT: "data movement",
+    OpClass.COLLECTIVE: "collectives",
+    OpClass.OTHER: "other",
 }
 MOST_ROWS = 32
 LONGEST_NAME = 60
 
-Column = tuple[str, str, Callable[[Any], str]]  # the second is a dotted path into a row
+Cells = dict[str, str]
 
 
-def _name(text: object) -> str:
+class TextCell(str):
+    """A cell that holds words, and so is not aligned like a figure."""
+
+
+def text(value: object) -> TextCell:
     """GPU kernels have names of thousands of characters. The start is kept, so that a search still finds them."""
-    name = ABSENT if text is None else str(text)
-    return name if len(name) <= LONGEST_NAME else name[: LONGEST_NAME - 3] + "..."
+    name = ABSENT if value is None else str(value)
+    return TextCell(name if len(name) <= LONGEST_NAME else name[: LONGEST_NAME - 3] + "...")
 
 
-def _part(part: str | None) -> str:
-    return _name(HOST_PARTS.get(part or "", part))
+def table(title: str, rows: Iterable[Cells], note: str = "") -> Table | None:
+    """A column that the trace knows nothing about is left out, and so is a table that then says nothing."""
+    everything = list(rows)
+    shown, rest = everything[:MOST_ROWS], len(everything) - MOST_ROWS
+    kept = [heading for heading in (shown[0] if shown else ()) if any(row[heading] != ABSENT for row in shown)]
+    if len(kept) < 2:
+        return None
+    return Table(
+        title,
+        columns=kept,
+        rows=[tuple(str(row[heading]) for heading in kept) for row in shown],
+        text_columns=[index for index, heading in enumerate(kept) if isinstance(shown[0][heading], TextCell)],
+        note=joined(rest > 0 and f"And {counted(rest, 'more row')}, listed by --json.", note, by=" "),
+    )
 
 
-def _flops(per_second: float | None) -> str:
+def flops(per_second: float | None) -> str:
     for prefix, scale in (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6)):
         if per_second and per_second >= scale:
             return f"{number(per_second / scale)} {prefix}"
     return number(per_second)
 
 
-def _copies(copies: Document | None) -> str:
-    if not copies or not copies.get("count"):
-        return whole(dig(copies, "count"))
-    moved = copies.get("bytes")
-    return f"{copies['count']:,} in {joined(duration(copies.get('seconds')), moved and size(moved))}"
+def host_cell(trace: TraceAnalysis, name: str) -> Cells:
+    return {"Host": text(name)} if len(trace.hosts) > 1 else {}
 
 
-_SELF_TIME: list[Column] = [
-    ("Calls", "count", whole),
-    ("Self time", "seconds", duration),
-    ("Share", "fraction", percent),
-]
-_COPIES: list[Column] = [("Copies in", "to_device", _copies), ("Copies out", "from_device", _copies)]
-_BOTH: list[Column] = [
-    ("Device busy", "device_busy_seconds", duration),
-    ("Both busy", "overlap_seconds", duration),
-    ("Device/host", "device_host_ratio", number),
-]
+def _copies(copies: CopyTotals) -> str:
+    if not copies.count:
+        return whole(copies.count)
+    return f"{copies.count:,} in {joined(duration(copies.seconds), copies.bytes and size(copies.bytes))}"
 
 
-def devices(trace: Document) -> Table | None:
-    columns: list[Column] = [
-        ("Device", "name", _name),
-        *_host_column(trace),
-        ("Busy", "busy_seconds", duration),
-        ("Idle", "idle_seconds", duration),
-        ("Collectives", "collective_seconds", duration),
-        ("Exposed", "exposed_collective_seconds", duration),
-        ("Copy wait", "copy_wait_seconds", duration),
-        ("FLOP/s", "flops_per_second", _flops),
-        ("Of peak", "flops_fraction", percent),
-    ]
-    note = "Exposed is time in collectives, and copy wait time in copies, while nothing computed."
-    return _table("Time on each device", trace.get("devices"), columns, note)
+def _self_time(ops: SelfTime) -> Cells:
+    return {"Calls": whole(ops.count), "Self time": duration(ops.seconds), "Share": percent(ops.fraction)}
 
 
-def overlap(trace: Document) -> Table | None:
-    columns: list[Column] = [
-        ("Device", "name", _name),
-        *_host_column(trace),
-        ("Matrix, vector", "overlap.matrix_vector", duration),
-        ("Compute, collectives", "overlap.compute_collective", duration),
-        ("Compute, data movement", "overlap.compute_data_movement", duration),
-    ]
-    rows = [device for device in trace.get("devices") or () if any((device.get("overlap") or {}).values())]
-    return _table("Time when two kinds of work ran at once", rows, columns)
+def _beside_the_device(own: TracedHost | TracedStep) -> Cells:
+    return {
+        "Device busy": duration(own.device_busy_seconds),
+        "Both busy": duration(own.overlap_seconds),
+        "Device/host": number(own.device_host_ratio),
+        "Copies in": _copies(own.to_device),
+        "Copies out": _copies(own.from_device),
+    }
 
 
-def hosts(trace: Document) -> Table | None:
-    columns: list[Column] = [("Host", "name", _name), ("Host busy", "busy_seconds", duration), *_BOTH, *_COPIES]
-    return _table("Hosts", trace.get("hosts"), [*columns, ("Compiles", "compiles.count", whole)])
-
-
-def steps(trace: Document) -> Table | None:
-    rows = [
-        step | {"label": joined(step.get("name"), _name(step.get("step")), by=" ")} for step in trace.get("steps") or ()
-    ]
-    columns: list[Column] = [
-        ("Step", "label", _name),
-        ("Time", "seconds", duration),
-        ("Input", "parts.input", duration),
-    ]
-    return _table("Steps", rows, [*columns, *_BOTH, *_COPIES, ("Compiles", "compiles", whole)])
-
-
-def compiles(trace: Document) -> Table | None:
-    found = trace.get("hosts") or ()
-    rows = [graph | {"host": host.get("name")} for host in found for graph in dig(host, "compiles", "graphs") or ()]
-    columns: list[Column] = [("Graph", "hash", _name), *_host_column(trace), ("Step", "step", whole)]
-    return _table("Longest compiles", rows, [*columns, ("Time", "seconds", duration)])
-
-
-def top_ops(trace: Document, most: int | None = None) -> Table | None:
-    columns: list[Column] = [("Op", "name", _name), ("Category", "category", _name), ("From", "framework_op", _name)]
-    rows = (trace.get("top_ops") or [])[:most]
-    return _table("Top ops", rows, [*columns, *_SELF_TIME, ("FLOP/s", "flops_per_second", _flops)])
-
-
-def categories(trace: Document) -> Table | None:
-    return _table("Categories", trace.get("categories"), [("Category", "name", _name), *_SELF_TIME])
-
-
-def framework_ops(trace: Document) -> Table | None:
-    return _table("Framework ops", trace.get("framework_ops"), [("Op", "name", _name), *_SELF_TIME])
-
-
-def scopes(trace: Document) -> Table | None:
-    times: list[Column] = [("On the host", "host_seconds", duration), ("On the device", "device_seconds", duration)]
-    return _table("Named scopes", trace.get("scopes"), [("Scope", "name", _name), ("Calls", "count", whole), *times])
-
-
-def idle_gaps(trace: Document) -> Table | None:
-    columns: list[Column] = [("The host was", "part", _part), ("Inside", "span", _name), *_host_column(trace)]
-    columns += [("Step", "step", whole), ("At", "start_seconds", duration), ("Idle for", "seconds", duration)]
-    return _table("Longest times when no device worked", trace.get("idle_gaps"), columns)
-
-
-def memory(trace: Document) -> Table | None:
-    sizes = {"Peak": "peak", "In the trace": "traced_peak", "Limit": "limit", "Headroom": "headroom"}
-    columns: list[Column] = [("Allocator", "name", _name), *_host_column(trace)]
-    columns += [(heading, f"{key}_bytes", size) for heading, key in sizes.items()]
-    return _table("Allocators", trace.get("memory"), [*columns, ("Fragmentation", "fragmentation", percent)])
-
-
-def _host_column(trace: Document) -> list[Column]:
-    return [("Host", "host", _name)] if len(trace.get("hosts") or ()) > 1 else []
-
-
-def _table(title: str, records: Sequence[Document] | None, columns: Sequence[Column], note: str = "") -> Table | None:
-    """A column that the trace knows nothing about is left out, and so is a table that then says nothing."""
-    if not records:
-        return None
-    shown, rest = records[:MOST_ROWS], len(records) - MOST_ROWS
-    values = [[dig(record, *path.split(".")) for record in shown] for _, path, _ in columns]
-    kept = [(column, cells) for column, cells in zip(columns, values, strict=True) if cells.count(None) < len(cells)]
-    if len(kept) < 2:
-        return None
-    return Table(
-        title,
-        columns=[heading for (heading, _, _), _ in kept],
-        rows=list(zip(*(map(write, cells) for (_, _, write), cells in kept), strict=True)),
-        text_columns=[index for index, ((_, _, write), _) in enumerate(kept) if write in (_name, _part)],
-        note=joined(rest > 0 and f"And {counted(rest, 'more row')}, listed by --json.", note, by=" "),
+def devices(trace: TraceAnalysis) -> Table | None:
+    rows = (
+        {
+            "Device": text(device.name),
+            **host_cell(trace, device.host),
+            "Busy": duration(device.busy_seconds),
+            "Idle": duration(device.idle_seconds),
+            "Collectives": duration(device.collective_seconds),
+            "Exposed": duration(device.exposed_collective_seconds),
+            "Copy wait": duration(device.copy_wait_seconds),
+            "FLOP/s": flops(device.flops_per_second),
+            "Of peak": percent(device.flops_fraction),
+        }
+        for device in trace.devices
     )
+    note = "Exposed is time in collectives, and copy wait time in copies, while nothing computed."
+    return table("Time on each device", rows, note)
+
+
+def overlap(trace: TraceAnalysis) -> Table | None:
+    rows = (
+        {
+            "Device": text(device.name),
+            **host_cell(trace, device.host),
+            "Matrix, vector": duration(device.overlap.matrix_vector),
+            "Compute, collectives": duration(device.overlap.compute_collective),
+            "Compute, data movement": duration(device.overlap.compute_data_movement),
+        }
+        for device in trace.devices
+        if device.overlap != Overlap()
+    )
+    return table("Time when two kinds of work ran at once", rows)
+
+
+def hosts(trace: TraceAnalysis) -> Table | None:
+    rows = (
+        {
+            "Host": text(host.name),
+            "Host busy": duration(host.busy_seconds),
+            **_beside_the_device(host),
+            "Compiles": whole(host.compiles.count),
+        }
+        for host in trace.hosts
+    )
+    return table("Hosts", rows)
+
+
+def steps(trace: TraceAnalysis) -> Table | None:
+    rows = (
+        {
+            "Step": text(joined(step.name, str(step.step), by=" ")),
+            "Time": duration(step.seconds),
+            "Input": duration(step.parts.get(Part.INPUT)),
+            **_beside_the_device(step),
+            "Compiles": whole(step.compiles),
+        }
+        for step in trace.steps
+    )
+    return table("Steps", rows)
+
+
+def compiles(trace: TraceAnalysis) -> Table | None:
+    rows = (
+        {"Graph": text(one.hash), **host_cell(trace, host.name), "Step": whole(one.step), "Time": duration(one.seconds)}
+        for host in trace.hosts
+        for one in host.compiles.graphs
+    )
+    return table("Longest compiles", rows)
+
+
+def top_ops(trace: TraceAnalysis, most: int | None = None) -> Table | None:
+    rows = (
+        {
+            "Op": text(op.name),
+            "Category": text(op.category),
+            "From": text(op.framework_op),
+            **_self_time(op),
+            "FLOP/s": flops(op.flops_per_second),
+        }
+        for op in trace.top_ops[:most]
+    )
+    return table("Top ops", rows)
+
+
+def categories(trace: TraceAnalysis) -> Table | None:
+    return table("Categories", ({"Category": text(ops.name), **_self_time(ops)} for ops in trace.categories))
+
+
+def framework_ops(trace: TraceAnalysis) -> Table | None:
+    return table("Framework ops", ({"Op": text(ops.name), **_self_time(ops)} for ops in trace.framework_ops))
+
+
+def scopes(trace: TraceAnalysis) -> Table | None:
+    rows = (
+        {
+            "Scope": text(scope.name),
+            "Calls": whole(scope.count),
+            "On the host": duration(scope.host_seconds),
+            "On the device": duration(scope.device_seconds),
+        }
+        for scope in trace.scopes
+    )
+    return table("Named scopes", rows)
+
+
+def idle_gaps(trace: TraceAnalysis) -> Table | None:
+    rows = (
+        {
+            "The host was": text(gap.part.label),
+            "Inside": text(gap.span),
+            **host_cell(trace, gap.host),
+            "Step": whole(gap.step),
+            "At": duration(gap.start_seconds),
+            "Idle for": duration(gap.seconds),
+        }
+        for gap in trace.idle_gaps
+    )
+    return table("Longest times when no device worked", rows)
+
+
+def memory(trace: TraceAnalysis) -> Table | None:
+    rows = (
+        {
+            "Allocator": text(allocator.name),
+            **host_cell(trace, allocator.host),
+            "Peak": size(allocator.peak_bytes),
+            "In the trace": size(allocator.traced_peak_bytes),
+            "Limit": size(allocator.limit_bytes),
+            "Headroom": size(allocator.headroom_bytes),
+            "Fragmentation": percent(allocator.fragmentation),
+        }
+        for allocator in trace.memory
+    )
+    return table("Allocators", rows)

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from xla_callbacks.base.format import FORMAT_VERSION
 from xla_callbacks.base.text import counted
+from xla_callbacks.schema.names import FORMAT_VERSION
 from xla_callbacks.traces.readers.json_stream import JsonStream
 from xla_callbacks.traces.readers.limits import Unreadable
 from xla_callbacks.traces.table import LABEL_STATS, LARGEST_NUMBER, NUMBER_STATS, Column, Label, Trace, Track, as_number
 
-Event = dict[str, Any]
+Event = dict[str, Any]  # as the file has it, before any check
 
 EVENT_CAPS = (1_000_000, 5_000_000)  # where the profiler's JSON export stops, in older and newer releases
 KINETO_SCHEMA = 1
@@ -28,7 +28,7 @@ _STATS = frozenset([*LABEL_STATS, *_NUMBERS])
 
 
 def read_chrome(chunks: Iterator[bytes]) -> Trace:
-    stream, reader = JsonStream(chunks), _Reader()
+    stream, reader = JsonStream(chunks), _ChromeReader()
     if stream.peek() == "[":
         reader.add_all(stream.items())
         if not reader.recognised:
@@ -42,7 +42,7 @@ def read_chrome(chunks: Iterator[bytes]) -> Trace:
     return trace
 
 
-def _read_object(stream: JsonStream, reader: "_Reader") -> None:
+def _read_object(stream: JsonStream, reader: "_ChromeReader") -> None:
     header: dict[str, Any] = {}
     for key in stream.keys():  # noqa: SIM118 (not a dict)
         if key == "traceEvents" and stream.peek() == "[":
@@ -67,7 +67,7 @@ def _check_version(key: str, value: Any) -> None:
         raise Unreadable(f"has {key} {as_number(value):g}, and this release reads {known}; upgrade xla-callbacks")
 
 
-class _Reader:
+class _ChromeReader:
     def __init__(self) -> None:
         self.host: str | None = None
         self.recognised = 0

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from xla_callbacks.traces.readers import wire
 from xla_callbacks.traces.readers import xplane_schema as schema
 from xla_callbacks.traces.readers.limits import Unreadable
-from xla_callbacks.traces.readers.xplane_events import Batch, Labels, PlaneDecoder, text
+from xla_callbacks.traces.readers.xplane_events import EventBatch, Labels, PlaneDecoder, text
 from xla_callbacks.traces.table import Column, Floats, Ints, Trace, Track, as_number
 
 BATCH_EVENTS = 2**15  # enough to hide the cost of a numpy call, and few enough to stay in the processor's cache
@@ -20,7 +20,7 @@ FOREIGN = "is not a trace: it is neither an XSpace (.xplane.pb) nor Chrome trace
 def read_xplane(data: memoryview, advance: Callable[[float], None]) -> Trace:
     """`advance` is told the share of the file that has been decoded."""
     space = _by_number(wire.delimited_fields(data, if_short=wire.CUT_OFF))
-    reader = _Reader(lambda done: advance(done / len(data)))
+    reader = _XSpaceReader(lambda done: advance(done / len(data)))
     try:
         for plane in space[schema.SPACE_PLANE]:
             reader.add_plane(_by_number(wire.delimited_fields(plane)))
@@ -43,7 +43,7 @@ def _by_number(fields: Iterable[tuple[int, memoryview]]) -> dict[int, list[memor
     return grouped
 
 
-class _Reader:
+class _XSpaceReader:
     def __init__(self, advance: Callable[[int], None]) -> None:
         self.process_stats: dict[str, dict[str, str]] = {}
         self._advance = advance
@@ -88,7 +88,7 @@ class _Reader:
         if events:
             yield events, np.concatenate(tracks)
 
-    def _add_batch(self, batch: Batch, tracks: Ints) -> None:
+    def _add_batch(self, batch: EventBatch, tracks: Ints) -> None:
         timed = ~np.isnan(batch.offset)
         row_of = self._rows + np.cumsum(timed) - 1
         for stat, events, values in batch.numbers:

@@ -10,7 +10,7 @@ from xla_callbacks.traces.readers.wire import Fields, Messages
 from xla_callbacks.traces.table import LABEL_STATS, NUMBER_STATS, Floats, Ints, Label, as_number
 
 
-class Batch(NamedTuple):
+class EventBatch(NamedTuple):
     label: Ints
     offset: Floats  # NaN for an event that sums up several and so has no time
     duration: Floats
@@ -46,7 +46,7 @@ class PlaneDecoder:
         self._plain: dict[int, int] = {}
         self._refined: dict[tuple[int, str, str], int] = {}
 
-    def decode(self, events: Sequence[bytes]) -> Batch:
+    def decode(self, events: Sequence[bytes]) -> EventBatch:
         messages = Messages(events)
         keys, offset, duration = np.zeros(len(events), np.int64), np.zeros(len(events)), np.zeros(len(events))
         columns = {schema.EVENT_METADATA_ID: keys, schema.EVENT_OFFSET: offset, schema.EVENT_DURATION: duration}
@@ -60,7 +60,7 @@ class PlaneDecoder:
                 offset[fields.message] = np.nan
         distinct, which = _distinct(keys)
         self._plain.update({key: self._plain_label(key) for key in distinct if key not in self._plain})
-        batch = Batch(np.array([self._plain[key] for key in distinct], np.int32)[which], offset, duration, [])
+        batch = EventBatch(np.array([self._plain[key] for key in distinct], np.int32)[which], offset, duration, [])
         for stat, rows, fields in self._stats(messages, stats):
             if stat in NUMBER_STATS:
                 batch.numbers.append((stat, rows, self._numbers(messages, fields)))
