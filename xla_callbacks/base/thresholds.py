@@ -1,11 +1,11 @@
 """When a rule fires."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from xla_callbacks.base.errors import InputError, OptionError
+from xla_callbacks.schema.run import Summary
 
 
 def _limit(default: float, help: str) -> Any:
@@ -41,11 +41,10 @@ class Thresholds:
                 raise OptionError(f"threshold {name} is a fraction from 0 to 1, not {value!r}")
 
 
-def thresholds_of(run: Mapping[str, Any]) -> Thresholds:
+def thresholds_of(run: Summary) -> Thresholds:
     """Those that the run was judged by. Its settings hold the ones that differ from the defaults."""
-    settings = run.get("settings") or {}
-    given = {limit.name: settings.get(f"thresholds.{limit.name}") for limit in fields(Thresholds)}
+    given = {limit.name: run.settings.get(f"thresholds.{limit.name}") for limit in fields(Thresholds)}
     try:
-        return Thresholds(**{name: float(value) for name, value in given.items() if value is not None})
-    except (TypeError, ValueError) as error:
+        return Thresholds(**{name: float(str(value)) for name, value in given.items() if value is not None})
+    except ValueError as error:
         raise InputError(f"the thresholds in the run's settings are damaged ({error})") from None

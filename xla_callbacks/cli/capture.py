@@ -13,9 +13,10 @@ from typing import NamedTuple
 from xla_callbacks.base import urls, values
 from xla_callbacks.base.errors import InputError
 from xla_callbacks.base.flags import argument_type
-from xla_callbacks.base.format import Document
 from xla_callbacks.base.text import counted, duration, named, plain
 from xla_callbacks.merge.run import load_run
+from xla_callbacks.schema.merged import MergedRun
+from xla_callbacks.schema.names import Mode, Status
 from xla_callbacks.storage import capture, layout, reader
 from xla_callbacks.storage.capture import CaptureRequest
 from xla_callbacks.storage.stores import Store
@@ -24,7 +25,9 @@ SPARE_SECONDS = 60.0  # for collecting and storing the trace
 THREADS_PER_PROCESS = 2  # where there are threads; a process has one trace
 
 
-class Answer(NamedTuple):
+class NewTrace(NamedTuple):
+    """A trace file that appeared after the request."""
+
     first_step: int
     last_step: int
     rank: int
@@ -47,8 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     job = load_run([args.folder])
     store = reader.find_run(args.folder).store
-    if job.get("status") != "running":
-        raise InputError(f"the run in {store.locate()} is not running: its status is {job.get('status')}")
+    if job.status is not Status.RUNNING:
+        raise InputError(f"the run in {store.locate()} is not running: its status is {job.status}")
     try:
         return _capture(store, job, args.steps, args.timeout)
     except InputError:
@@ -57,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"cannot use {store.locate()} ({urls.reason(error, store.url)})") from error
 
 
-def _capture(store: Store, job: Document, steps: int, timeout: float | None) -> int:
+def _capture(store: Store, job: MergedRun, steps: int, timeout: float | None) -> int:
     if (other := capture.read_request(store)) and other.expires_at > time.time():
         raise InputError(f"another capture is waiting; if it is not, remove {store.locate(layout.CAPTURE)}")
     began = time.monotonic()
@@ -79,44 +82,44 @@ def _capture(store: Store, job: Document, steps: int, timeout: float | None) -> 
     return _tell(store, answers, tracers, time.monotonic() - began)
 
 
-def _plan(store: Store, job: Document, steps: int, deadline: float) -> tuple[int, float] | None:
+def _plan(store: Store, job: MergedRun, steps: int, deadline: float) -> tuple[int, float] | None:
     """The first step to trace, and the seconds until the last is done."""
     while True:
         summary = reader.read_summary(store, layout.SUMMARY)  # afresh: reading a pod's ranks takes a while
-        last_step = summary.get("last_step") or 0
+        last_step = summary.last_step or 0
         ahead = capture.first_step_for(summary, poll_seconds=_poll_seconds(store), now=time.time())
-        if len(job["ranks"]) + len(job["missing_ranks"]) == 1:  # it has nobody to agree with
+        if len(job.ranks) + len(job.missing_ranks) == 1:  # it has nobody to agree with
             return last_step + 1, (steps + 1) * ahead[1] if ahead else 0.0
         if ahead:
             return ahead[0], (ahead[0] + steps - last_step) * ahead[1]
-        if summary.get("status") != "running" or not _paused(store, deadline):
+        if summary.status is not Status.RUNNING or not _paused(store, deadline):
             return None
 
 
-def _tracers(job: Document) -> list[set[int]]:
+def _tracers(job: MergedRun) -> list[set[int]]:
     """Groups of ranks of which one each will answer, by the job's `profiling_ranks`."""
-    chosen = str((job.get("settings") or {}).get("profiling_ranks"))
+    chosen = str(job.settings.get("profiling_ranks"))
     groups: dict[object, set[int]] = defaultdict(set)
     if chosen == "all":
-        threads = THREADS_PER_PROCESS if (job.get("topology") or {}).get("mode") == "threads" else 1
-        for rank in (*job["ranks"], *job["missing_ranks"]):
+        threads = THREADS_PER_PROCESS if job.topology.mode is Mode.THREADS else 1
+        for rank in (*job.ranks, *job.missing_ranks):
             groups[rank // threads].add(rank)
-    elif listed := set(map(int, re.findall(r"\d+", chosen))) & set(job["ranks"]):
+    elif listed := set(map(int, re.findall(r"\d+", chosen))) & set(job.ranks):
         return [{rank} for rank in listed]
     else:  # on a TPU, a host's first process need not have its lowest rank
-        for row in job["rank_table"]:
-            groups[row["host"]].add(row["rank"])
+        for row in job.rank_table:
+            groups[row.host].add(row.rank)
     return list(groups.values())
 
 
-def _silent(tracers: list[set[int]], answers: list[Answer]) -> set[int]:
+def _silent(tracers: list[set[int]], answers: list[NewTrace]) -> set[int]:
     answered = {answer.rank for answer in answers}
     return {min(group) for group in tracers if not group & answered}
 
 
 def _wait(
     store: Store, request: CaptureRequest, tracers: list[set[int]], old: set[str], deadline: float
-) -> list[Answer]:
+) -> list[NewTrace]:
     while True:
         ended = _has_ended(store)  # first, since a job writes its last trace before its last summary
         found = [answer for answer in _new_traces(store, old) if answer.first_step >= request.first_step]
@@ -126,21 +129,21 @@ def _wait(
             return sorted({answer.rank: answer for answer in reversed(exact or found)}.values())
 
 
-def _new_traces(store: Store, old_sessions: set[str]) -> list[Answer]:
+def _new_traces(store: Store, old_sessions: set[str]) -> list[NewTrace]:
     sessions = set(store.names(layout.TRACES)) - old_sessions
     paths = (path for session in sessions for path in store.files(f"{layout.TRACES}/{session}"))
     matches = filter(None, map(layout.TRAINING_TRACE.fullmatch, paths))
-    return sorted(Answer(int(match[1]), int(match[2]), int(match[3]), match[0]) for match in matches)
+    return sorted(NewTrace(int(match[1]), int(match[2]), int(match[3]), match[0]) for match in matches)
 
 
 def _has_ended(store: Store) -> bool:
     try:
-        return reader.read_summary(store, layout.SUMMARY).get("status") != "running"
+        return reader.read_summary(store, layout.SUMMARY).status is not Status.RUNNING
     except InputError:  # storage may be away for a moment
         return False
 
 
-def _tell(store: Store, answers: list[Answer], tracers: list[set[int]], waited: float) -> int:
+def _tell(store: Store, answers: list[NewTrace], tracers: list[set[int]], waited: float) -> int:
     for answer in answers:
         print(plain(store.locate(answer.path)))
     if not answers:

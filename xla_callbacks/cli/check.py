@@ -4,24 +4,24 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from rich.text import Text
-
 from xla_callbacks.base import values
-from xla_callbacks.base.findings import SEVERITIES, Severity
 from xla_callbacks.base.flags import argument_type
-from xla_callbacks.base.format import Document
 from xla_callbacks.report import budgets, lines, loading
 from xla_callbacks.report.budgets import BUDGETS, Outcome
 from xla_callbacks.report.figures import problems
-from xla_callbacks.report.screen import Screen, line, write
+from xla_callbacks.report.screen import Screen, Text, line, write
 from xla_callbacks.report.views import overview
 from xla_callbacks.report.views.findings import card
+from xla_callbacks.schema.merged import MergedRun
+from xla_callbacks.schema.names import Severity
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", metavar="RUN", help="a run folder, or one from each host")
     parser.add_argument(
-        "--fail-on", choices=SEVERITIES, help="fail on a finding this severe or worse; warning, if no flag is given"
+        "--fail-on",
+        choices=list(map(str, Severity)),
+        help="fail on a finding this severe or worse; warning, if no flag is given",
     )
     for name, budget in BUDGETS.items():
         flag, metavar = f"--{name.replace('_', '-')}", "N" if budget.is_count else "X"
@@ -32,24 +32,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     limits = {name: limit for name in BUDGETS if (limit := getattr(args, name)) is not None}
-    fail_on: Severity | None = args.fail_on or (None if limits else "warning")
-    document, location = loading.load_whole_run(args.paths)
-    with loading.understood(location):
-        outcomes = budgets.judge(document, fail_on, limits)
-        if document.get("status") == "failed":
-            outcomes.insert(0, Outcome(False, overview.ending(document) or ""))
-        shown = _lines(document, outcomes, fail_on, Screen.of(sys.stdout))
-    write(shown, sys.stdout)
+    fail_on = Severity(args.fail_on) if args.fail_on else None if limits else Severity.WARNING
+    document, _ = loading.load_whole_run(args.paths)
+    outcomes = budgets.judge(document, fail_on, limits)
+    if failed := overview.failure(document):
+        outcomes.insert(0, Outcome(False, failed))
+    write(_lines(document, outcomes, fail_on, Screen.of(sys.stdout)), sys.stdout)
     return 0 if all(outcome.passed for outcome in outcomes) else 1
 
 
-def _lines(document: Document, outcomes: Sequence[Outcome], fail_on: Severity | None, screen: Screen) -> list[Text]:
+def _lines(document: MergedRun, outcomes: Sequence[Outcome], fail_on: Severity | None, screen: Screen) -> list[Text]:
     shown = lines.notices(overview.notices(document), screen)
     for outcome in outcomes:
-        word, tone = ("ok", "good") if outcome.passed else ("FAILED", "critical")
+        word, tone = ("ok", "good") if outcome.passed else ("FAILED", Severity.CRITICAL)
         shown += screen.prose(line((word.ljust(lines.GUTTER), lines.TONES[tone])), outcome.text)
     if not all(outcome.passed for outcome in outcomes):
         # The findings name the line that broke the budget, which is what the reader of a CI log is after.
-        for finding in document["findings"] if fail_on == "info" else problems(document):
-            shown += [line(), *lines.card(card(finding, document.get("seconds")), screen)]
+        for finding in document.findings if fail_on is Severity.INFO else problems(document):
+            shown += [line(), *lines.card(card(finding, document.seconds), screen)]
     return shown

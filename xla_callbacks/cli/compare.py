@@ -17,7 +17,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     before, after = (loading.load_whole_run([path])[0] for path in (args.before, args.after))
     names = urls.redacted(args.before), urls.redacted(args.after)
-    with loading.understood(" or ".join(names)):
-        shown = lines.report(comparison_report((before, after), names), Screen.of(sys.stdout))
-    write(shown, sys.stdout)
+    write(lines.report(comparison_report((before, after), names), Screen.of(sys.stdout)), sys.stdout)
     return 0

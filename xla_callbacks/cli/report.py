@@ -6,10 +6,12 @@ import sys
 
 from xla_callbacks.base import urls
 from xla_callbacks.base.errors import InputError
-from xla_callbacks.base.format import Document
 from xla_callbacks.report import lines, loading
 from xla_callbacks.report.screen import Screen, line, write
 from xla_callbacks.report.views.document import report_on
+from xla_callbacks.schema import codec
+from xla_callbacks.schema.run import Summary
+from xla_callbacks.schema.trace import TraceAnalysis
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,21 +28,18 @@ def run(args: argparse.Namespace) -> int:
     if args.html is not None:  # first, so that a reader who closes the pipe early still gets the page
         _write_page(document, location, args.html)
     if args.json:
-        print(json.dumps(document, indent=1))
+        print(json.dumps(codec.as_dict(document), indent=1))
     else:
-        with loading.understood(location):
-            shown = lines.report(report_on(document, location), Screen.of(sys.stdout))
-        write(shown, sys.stdout)
+        write(lines.report(report_on(document, location), Screen.of(sys.stdout)), sys.stdout)
     if args.html is not None:
         write([line(f"Wrote {urls.redacted(args.html)}")], sys.stderr)
     return 0
 
 
-def _write_page(document: Document, location: str, target: str) -> None:
+def _write_page(document: Summary | TraceAnalysis, location: str, target: str) -> None:
     from xla_callbacks.report.page import render_page
 
-    with loading.understood(location):
-        page = render_page(document, location).encode()
+    page = render_page(document, location).encode()
     try:
         if urls.is_remote(target):
             import fsspec

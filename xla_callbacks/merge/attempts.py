@@ -11,9 +11,8 @@ from dataclasses import dataclass, field
 from itertools import combinations
 
 from xla_callbacks.base.errors import InputError
-from xla_callbacks.base.format import Document
-from xla_callbacks.merge.gather import Gatherer, Lineage
-from xla_callbacks.merge.rank import Rank
+from xla_callbacks.merge.gather import RankHistory, RankReader, StoredRank
+from xla_callbacks.schema.merged import AttemptRow
 from xla_callbacks.storage import layout
 from xla_callbacks.storage.reader import RankFolder
 
@@ -22,61 +21,66 @@ NEAR_SECONDS = 600.0  # how far apart the ranks of one job may start, on good cl
 
 @dataclass
 class Attempt:
-    founder: Rank
-    ranks: dict[int, Rank]
+    """The ranks that took part in one start of a job."""
+
+    first: StoredRank  # the first that was found, with which the others must fit
+    ranks: dict[int, StoredRank]
     folders: set[RankFolder] = field(init=False)  # of every copy of those ranks
 
     def __post_init__(self) -> None:
-        self.folders = {self.founder.folder}
+        self.folders = {self.first.folder}
 
-    @property
-    def lowest(self) -> Rank:
-        return self.ranks[min(self.ranks)]
+    def gap(self, rank: StoredRank) -> float:
+        return abs(rank.started_at - self.first.started_at)
 
-    def gap(self, rank: Rank) -> float:
-        return abs(rank.started_at - self.founder.started_at)
-
-    def same_steps(self, rank: Rank) -> bool:
-        first_steps = {member.summary.get("first_step") for member in (rank, self.founder) if member.steps}
+    def same_steps(self, rank: StoredRank) -> bool:
+        first_steps = {member.summary.first_step for member in (rank, self.first) if member.steps}
         return len(first_steps) <= 1
 
-    def fits(self, rank: Rank) -> bool:
+    def fits(self, rank: StoredRank) -> bool:
         if twin := self.ranks.get(rank.number):  # the same files may have been copied twice
             return twin.started_at == rank.started_at and twin.folder.attempt == rank.folder.attempt
-        together = self.gap(rank) <= NEAR_SECONDS and _overlap(rank, self.founder)
-        return rank.world_size == self.founder.world_size and (self.same_steps(rank) or together)
+        together = self.gap(rank) <= NEAR_SECONDS and _overlap(rank, self.first)
+        return rank.world_size == self.first.world_size and (self.same_steps(rank) or together)
 
-    def add(self, rank: Rank) -> None:
+    def add(self, rank: StoredRank) -> None:
         self.folders.add(rank.folder)
         self.ranks[rank.number] = max(self.ranks.get(rank.number, rank), rank, key=lambda copy: copy.steps)
 
-    def outline(self) -> Document:
-        rank = self.lowest
-        keys = ("status", "started_at", "updated_at", "first_step", "last_step", "steps", "seconds", "samples")
-        return {
-            "attempt": rank.folder.attempt,
-            **{key: rank.summary.get(key) for key in keys},
-            "steady_samples_per_second": rank.section("throughput").get("steady_samples_per_second"),
-            "world_size": rank.world_size,
-        }
+    def row(self) -> AttemptRow:
+        lowest = self.ranks[min(self.ranks)]
+        summary = lowest.summary
+        return AttemptRow(
+            attempt=lowest.folder.attempt,
+            status=summary.status,
+            started_at=summary.started_at,
+            updated_at=summary.updated_at,
+            first_step=summary.first_step,
+            last_step=summary.last_step,
+            steps=summary.steps,
+            seconds=summary.seconds,
+            samples=summary.samples,
+            steady_samples_per_second=summary.throughput.steady_samples_per_second,
+            world_size=lowest.world_size,
+        )
 
 
-def find_attempts(lineages: Sequence[Lineage], gatherer: Gatherer, *, pinned: bool = False) -> list[Attempt]:
+def find_attempts(histories: Sequence[RankHistory], reader: RankReader, *, pinned: bool = False) -> list[Attempt]:
     """Oldest first. Only the last is sure to have all its ranks. `pinned` ends at the attempt of the top summary."""
-    latest = {rank.folder: rank for rank in gatherer.ranks([lineage[-1] for lineage in lineages])}
-    readable = [lineage for lineage in lineages if lineage[-1] in latest]
+    latest = {rank.folder: rank for rank in reader.ranks([history[-1] for history in histories])}
+    readable = [history for history in histories if history[-1] in latest]
     if not readable:
-        raise gatherer.nothing_to_show()
-    longest, *others = sorted(readable, key=lambda lineage: (-len(lineage), lineage[0].rank))
-    attempts = [Attempt(rank, {rank.number: rank}) for rank in (*gatherer.ranks(longest[:-1]), latest[longest[-1]])]
-    last, history = attempts[-1], _numbers(longest)
-    for lineage in others:
-        rank = latest[lineage[-1]]
-        if _numbers(lineage) == history and last.fits(rank):
+        raise reader.nothing_to_show()
+    longest, *others = sorted(readable, key=lambda history: (-len(history), history[0].rank))
+    attempts = [Attempt(rank, {rank.number: rank}) for rank in (*reader.ranks(longest[:-1]), latest[longest[-1]])]
+    last, numbers = attempts[-1], _numbers(longest)
+    for history in others:
+        rank = latest[history[-1]]
+        if _numbers(history) == numbers and last.fits(rank):
             last.add(rank)
             continue
-        if rank.number == last.founder.number:  # the same rank in another folder has a past of its own
-            for earlier in gatherer.ranks(lineage[:-1]):
+        if rank.number == last.first.number:  # the same rank in another folder has a past of its own
+            for earlier in reader.ranks(history[:-1]):
                 _place(earlier, attempts)
         _place(rank, attempts)
     _refuse_separate_runs(readable, attempts)
@@ -85,19 +89,19 @@ def find_attempts(lineages: Sequence[Lineage], gatherer: Gatherer, *, pinned: bo
     return attempts
 
 
-def _refuse_separate_runs(lineages: Sequence[Lineage], attempts: Sequence[Attempt]) -> None:
+def _refuse_separate_runs(histories: Sequence[RankHistory], attempts: Sequence[Attempt]) -> None:
     """Two folders may hold different starts of one rank only if some rank, in one folder, took part in both.
 
     That is so for an older copy of a folder, and for the folders of a replaced host and its successor.
     """
     attempt_of = {folder: index for index, attempt in enumerate(attempts) for folder in attempt.folders}
-    histories = {frozenset(attempt_of[folder] for folder in lineage if folder in attempt_of) for lineage in lineages}
+    took_part = {frozenset(attempt_of[folder] for folder in history if folder in attempt_of) for history in histories}
     ends: dict[int, dict[int, RankFolder]] = defaultdict(dict)  # by rank, then by attempt
-    for *_, folder in lineages:
+    for *_, folder in histories:
         ends[folder.rank][attempt_of[folder]] = folder
     for number, folders in ends.items():
         for pair in combinations(folders, 2):
-            if not any(history.issuperset(pair) for history in histories):
+            if not any(starts.issuperset(pair) for starts in took_part):
                 one, other = (_name(folders[index]) for index in pair)
                 raise InputError(
                     f"{one} and {other} are separate runs: each has its own start of rank {number}. "
@@ -111,18 +115,18 @@ def _name(folder: RankFolder) -> str:
     return folder.store.locate("" if is_usual else folder.summary)
 
 
-def _numbers(lineage: Lineage) -> list[int]:
-    return [folder.attempt for folder in lineage]
+def _numbers(history: RankHistory) -> list[int]:
+    return [folder.attempt for folder in history]
 
 
-def _overlap(a: Rank, b: Rank) -> bool:
-    ends = (rank.summary.get("updated_at") or rank.started_at for rank in (a, b))
+def _overlap(a: StoredRank, b: StoredRank) -> bool:
+    ends = (rank.summary.updated_at or rank.started_at for rank in (a, b))
     return max(a.started_at, b.started_at) <= min(ends)
 
 
-def _place(rank: Rank, attempts: list[Attempt]) -> None:
+def _place(rank: StoredRank, attempts: list[Attempt]) -> None:
     if fitting := [attempt for attempt in reversed(attempts) if attempt.fits(rank)]:
         min(fitting, key=lambda attempt: (not attempt.same_steps(rank), attempt.gap(rank))).add(rank)
     else:
-        earlier = sum(attempt.founder.started_at <= rank.started_at for attempt in attempts)
+        earlier = sum(attempt.first.started_at <= rank.started_at for attempt in attempts)
         attempts.insert(earlier, Attempt(rank, {rank.number: rank}))

@@ -5,44 +5,48 @@ holds when ranks share batches, as under SPMD, and it scales from those present 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 
-from xla_callbacks.base.format import Document
-from xla_callbacks.base.windows import ratio, total
-from xla_callbacks.merge.rank import Rank, Totals, windows_of
+from msgspec.structs import replace
 
-UNITS = ("samples", "tokens")
-# What one rank alone can only estimate.
-SCALED = (
-    *UNITS,
-    *(f"{span}_{unit}_per_second" for span in ("global", "steady") for unit in UNITS),
-    "steady_samples_per_second_per_device",
-)
+from xla_callbacks.diagnosis.ranks.rank import CountsSoFar, Rank
+from xla_callbacks.measure.windows import ratio, total
+from xla_callbacks.schema.names import Basis, FigureName, Status, Unit
+from xla_callbacks.schema.run import Epoch, Evaluations, Summary, Window
 
 
-def job_counts(lead: Document, ranks: Sequence[Rank]) -> Document:
-    """The keys of `lead`, the whole summary of `ranks[0]`, that change when all ranks are counted."""
-    counts: Document = {unit: _whole(_mean(_scaled(rank, unit) for rank in ranks)) for unit in UNITS}
-    throughput = lead["throughput"] | {"windows": _windows(windows_of(lead), ranks), "epochs": _epochs(ranks)}
-    for unit in UNITS:
-        throughput[f"global_{unit}_per_second"] = _global_rate(counts[unit], unit, ranks)
-        throughput[f"steady_{unit}_per_second"] = _steady_rate(unit, ranks)
-    change = ratio(throughput["steady_samples_per_second"], lead["throughput"].get("steady_samples_per_second"))
-    for key in ("steady_samples_per_second_per_device", "mfu"):
-        if change and throughput.get(key):
-            throughput[key] *= change
-    if any(rank.section("evaluation") for rank in ranks):
-        counts["evaluation"] = _evaluation(ranks)
-    return counts | {"throughput": throughput}
+def count_all_ranks(run: Summary, ranks: Sequence[Rank], *, complete: bool) -> None:
+    """Replace the counts and rates in `run`, a copy of the whole summary of `ranks[0]`, with the job's."""
+    own = run.throughput
+    run.throughput = rates = copy(own)
+    run.samples, rates.global_samples_per_second = _count_and_rate(Unit.SAMPLES, ranks)
+    run.tokens, rates.global_tokens_per_second = _count_and_rate(Unit.TOKENS, ranks)
+    rates.steady_samples_per_second = _steady_rate(Unit.SAMPLES, ranks)
+    rates.steady_tokens_per_second = _steady_rate(Unit.TOKENS, ranks)
+    if change := ratio(rates.steady_samples_per_second, own.steady_samples_per_second):
+        rates.steady_samples_per_second_per_device = _times(own.steady_samples_per_second_per_device, change)
+        rates.mfu = _times(own.mfu, change)
+    rates.windows, rates.epochs = _windows(own.windows, ranks), _epochs(ranks)
+    run.evaluation = _evaluation(ranks)
+    run.estimated = _estimated(run, ranks, complete=complete)
 
 
-def estimated(run: Document, ranks: Sequence[Rank], *, complete: bool) -> list[str]:
-    names = [name for name in run.get("estimated") or () if name not in SCALED]
-    if run.get("evaluation") and not (complete and all(map(_evaluation_is_known, ranks))):
-        names.append("evaluation")
-    figures = run | run["throughput"]
-    return names if complete else names + [name for name in SCALED if figures.get(name) is not None]
+def _estimated(run: Summary, ranks: Sequence[Rank], *, complete: bool) -> list[FigureName]:
+    rates = run.throughput
+    scaled = {  # what is only an estimate until every rank is counted
+        FigureName.SAMPLES: run.samples,
+        FigureName.TOKENS: run.tokens,
+        FigureName.GLOBAL_SAMPLES_PER_SECOND: rates.global_samples_per_second,
+        FigureName.GLOBAL_TOKENS_PER_SECOND: rates.global_tokens_per_second,
+        FigureName.STEADY_SAMPLES_PER_SECOND: rates.steady_samples_per_second,
+        FigureName.STEADY_TOKENS_PER_SECOND: rates.steady_tokens_per_second,
+        FigureName.STEADY_SAMPLES_PER_SECOND_PER_DEVICE: rates.steady_samples_per_second_per_device,
+    }
+    names = [name for name in run.estimated if name not in scaled]
+    if run.evaluation and not (complete and all(map(_evaluation_is_known, ranks))):
+        names.append(FigureName.EVALUATION)
+    return names if complete else names + [name for name, figure in scaled.items() if figure is not None]
 
 
 def _mean(values: Iterable[float | None]) -> float | None:
@@ -50,90 +54,108 @@ def _mean(values: Iterable[float | None]) -> float | None:
     return ratio(total(terms), len(terms))
 
 
+def _times(value: float | None, factor: float | None) -> float | None:
+    return None if value is None or factor is None else value * factor
+
+
 def _whole(count: float | None) -> int | None:
     return None if count is None else round(count)
 
 
-def _scaled(rank: Rank, unit: str) -> float | None:
-    own, copies = rank.summary.get(f"rank_{unit}"), rank.section("topology").get("data_parallel_size")
-    if not rank.steps:  # it has counted nothing, whether it says 0 or null
+def _scaled(rank: Rank, unit: Unit) -> int | None:
+    """The job's count, if every rank counted as much as this one."""
+    if not rank.steps:  # it has counted nothing, whether it says 0 or None
         return 0
-    return own * copies if own is not None and copies else rank.summary.get(unit)
+    summary, copies = rank.summary, rank.summary.topology.data_parallel_size
+    own, job = (summary.rank_tokens, summary.tokens) if unit is Unit.TOKENS else (summary.rank_samples, summary.samples)
+    return own * copies if own is not None and copies else job
 
 
-def _global_rate(count: int | None, unit: str, ranks: Sequence[Rank]) -> float | None:
-    if len({rank.steps for rank in ranks}) == 1 or all(rank.status != "running" for rank in ranks):
-        return ratio(count, ranks[0].summary.get("seconds"))
+def _count_and_rate(unit: Unit, ranks: Sequence[Rank]) -> tuple[int | None, float | None]:
+    count = _whole(_mean(_scaled(rank, unit) for rank in ranks))
+    if len({rank.steps for rank in ranks}) == 1 or all(rank.status is not Status.RUNNING for rank in ranks):
+        return count, ratio(count, ranks[0].summary.seconds)
     # The ranks were seen at different moments, so each count goes with its own clock.
-    return _mean(ratio(_scaled(rank, unit), rank.summary.get("seconds")) for rank in ranks if rank.steps)
+    return count, _mean(ratio(_scaled(rank, unit), rank.summary.seconds) for rank in ranks if rank.steps)
 
 
-def _steady_rate(unit: str, ranks: Sequence[Rank]) -> float | None:
+def _steady_rate(unit: Unit, ranks: Sequence[Rank]) -> float | None:
     """At the first rank's pace: while that rank saves or traces, the others wait inside what they count as steps."""
-    rates = [rank.section("throughput") for rank in ranks]
-    key, pace = f"steady_{unit}_per_second", "steady_steps_per_second"
-    per_step = _mean(ratio(rate.get(key), rate[pace]) for rate in rates if rate.get(pace))
-    return per_step * rates[0][pace] if per_step is not None and rates[0].get(pace) else rates[0].get(key)
+    rates = [rank.summary.throughput for rank in ranks]
+    settled = [each for each in rates if each.steady_steps_per_second]
+    per_step = _mean(ratio(each.rate(Basis.STEADY, unit), each.steady_steps_per_second) for each in settled)
+    pace = rates[0].steady_steps_per_second
+    return per_step * pace if per_step is not None and pace else rates[0].rate(Basis.STEADY, unit)
 
 
-def _windows(windows: list[Document], ranks: Sequence[Rank]) -> list[Document]:
-    ends = [window["last_step"] for window in windows]
-    reached = [[Totals(), *_totals_at(ends, rank, job_ended=ranks[0].status != "running")] for rank in ranks]
+def _windows(windows: list[Window], ranks: Sequence[Rank]) -> list[Window]:
+    ends = [window.last_step for window in windows]
+    job_ended = ranks[0].status is not Status.RUNNING
+    reached = [[CountsSoFar(), *_counts_at(ends, rank, job_ended=job_ended)] for rank in ranks]
     merged = []
     for index, window in enumerate(windows):
         # A rank whose windows end at other steps is left out, which scales this window from the others.
-        spans = [span for totals in reached if None not in (span := totals[index : index + 2])]
-        counts = {key: _whole(_gain(spans, key)) for key in (*UNITS, "steady_samples")}
-        window = window | {key: count for key, count in counts.items() if None not in (count, window.get(key))}
-        merged.append(window | {"samples_per_second": ratio(window.get("samples"), window["seconds"])})
+        pairs = [(start, end) for counts in reached if (start := counts[index]) and (end := counts[index + 1])]
+        samples = _gain(pairs, lambda counts: counts.samples, window.samples)
+        merged.append(
+            replace(
+                window,
+                samples=samples,
+                tokens=_gain(pairs, lambda counts: counts.tokens, window.tokens),
+                steady_samples=_gain(pairs, lambda counts: counts.steady_samples, window.steady_samples),
+                samples_per_second=ratio(samples, window.seconds),
+            )
+        )
     return merged
 
 
-def _totals_at(ends: list[int], rank: Rank, *, job_ended: bool) -> list[Totals | None]:
-    totals = [rank.totals.get(end) for end in ends]
-    if rank.status != "running" and rank.totals and ends:
-        last_step, final = next(reversed(rank.totals.items()))
-        totals = [final if end >= last_step else found for end, found in zip(ends, totals, strict=True)]
+def _counts_at(ends: list[int], rank: Rank, *, job_ended: bool) -> list[CountsSoFar | None]:
+    counts = [rank.counts_at.get(end) for end in ends]
+    if rank.status is not Status.RUNNING and rank.counts_at and ends:
+        last_step, final = next(reversed(rank.counts_at.items()))
+        counts = [final if end >= last_step else found for end, found in zip(ends, counts, strict=True)]
         if job_ended:  # steps that only this rank took count in the last window, so that windows add up
-            totals[-1] = final
-    return totals
+            counts[-1] = final
+    return counts
 
 
-def _gain(spans: list[list], key: str) -> float | None:
-    field = Totals._fields.index(key)
-    before, after = _mean(span[0][field] for span in spans), _mean(span[1][field] for span in spans)
-    return None if before is None or after is None else round(after) - round(before)
+def _gain(
+    pairs: list[tuple[CountsSoFar, CountsSoFar]], pick: Callable[[CountsSoFar], int | None], own: int | None
+) -> int | None:
+    """The job's count between the start and the end of a window, or else `own`, the first rank's figure for it."""
+    before, after = _mean(pick(start) for start, _ in pairs), _mean(pick(end) for _, end in pairs)
+    return own if own is None or before is None or after is None else round(after) - round(before)
 
 
-def _epochs(ranks: Sequence[Rank]) -> list[Document]:
-    def key(epoch: Document) -> tuple:
-        return epoch.get("epoch"), epoch.get("steps")
-
-    own, *others = (rank.section("throughput").get("epochs") or [] for rank in ranks)
-    views: dict[tuple, list[Document]] = defaultdict(list)
-    for epoch in chain.from_iterable(others):
-        views[key(epoch)].append(epoch)
-    return [_tally([epoch, *views[key(epoch)]]) for epoch in own]
+def _epochs(ranks: Sequence[Rank]) -> list[Epoch]:
+    on_others = defaultdict(list)
+    for epoch in (epoch for rank in ranks[1:] for epoch in rank.summary.throughput.epochs):
+        on_others[epoch.epoch, epoch.steps].append(epoch.samples)
+    merged = []
+    for epoch in ranks[0].summary.throughput.epochs:
+        samples = _whole(_mean([epoch.samples, *on_others[epoch.epoch, epoch.steps]]))
+        merged.append(replace(epoch, samples=samples, samples_per_second=ratio(samples, epoch.seconds)))
+    return merged
 
 
 def _evaluation_is_known(rank: Rank) -> bool:
     """A rank that finished without one has evaluated nothing. Any other may not have written it down."""
-    return bool(rank.section("evaluation")) or rank.status == "finished"
+    return rank.summary.evaluation is not None or rank.status is Status.FINISHED
 
 
-def _evaluation(ranks: Sequence[Rank]) -> Document:
-    first = next(rank for rank in ranks if rank.section("evaluation"))
-    views = [rank.section("evaluation") or {"samples": 0} for rank in ranks if _evaluation_is_known(rank)]
-    samples = _mean(view.get("samples") for view in views)
+def _evaluation(ranks: Sequence[Rank]) -> Evaluations | None:
+    first = next((rank.summary for rank in ranks if rank.summary.evaluation), None)
+    if first is None or first.evaluation is None:
+        return None
+    counts = [
+        (rank.summary.evaluation or Evaluations(samples=0)).samples for rank in ranks if _evaluation_is_known(rank)
+    ]
+    samples = _mean(counts)
     if samples is not None:
         # Ranks that share their training batches share nothing when one of them evaluates alone.
-        copies = first.section("topology").get("data_parallel_size") or 1
-        samples = round(max(samples, *(view["samples"] / copies for view in views)))
-    own = first.section("evaluation")
-    return own | {"samples": samples, "samples_per_second": ratio(samples, own.get("seconds"))}
-
-
-def _tally(views: list[Document]) -> Document:
-    """An epoch, from each rank's view of it."""
-    samples = _whole(_mean(view.get("samples") for view in views))
-    return views[0] | {"samples": samples, "samples_per_second": ratio(samples, views[0].get("seconds"))}
+        samples = max(samples, *((count or 0) / (first.topology.data_parallel_size or 1) for count in counts))
+    own, job = first.evaluation, copy(first.evaluation)
+    job.samples = _whole(samples)
+    job.samples_per_second = ratio(job.samples, own.seconds)
+    job.steady_samples_per_second = _times(own.steady_samples_per_second, ratio(job.samples, own.samples))
+    return job

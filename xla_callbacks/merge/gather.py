@@ -5,43 +5,57 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from xla_callbacks.base.errors import InputError
-from xla_callbacks.base.format import Document
 from xla_callbacks.base.text import named
+from xla_callbacks.diagnosis.ranks.rank import Rank
 from xla_callbacks.merge import catch_up
-from xla_callbacks.merge.rank import Rank
+from xla_callbacks.schema.names import Status
+from xla_callbacks.schema.run import Summary
 from xla_callbacks.storage import reader
 from xla_callbacks.storage.reader import RankFolder, RunFolder
 
 MAX_FILE_NOTES = 5
+MAX_WORLD_SIZE = 2**20  # a damaged file must not make us list a billion missing ranks
 
-Lineage = list[RankFolder]  # the attempts of one rank in one folder, oldest first
+RankHistory = list[RankFolder]  # the attempts of one rank in one folder, oldest first
 
 _AT_A_TIME = 32  # ranks whose summaries are in memory
 
 
-class Gatherer:
+class StoredRank(Rank):
+    """A rank, and the files that it was read from."""
+
+    def __init__(self, folder: RankFolder, summary: Summary) -> None:
+        super().__init__(folder.rank, summary)
+        self.folder = folder
+        self.started_at = summary.started_at or 0.0
+        self.world_size = min(max(summary.topology.world_size, 1), MAX_WORLD_SIZE)
+
+
+class RankReader:
+    """Reads ranks' summaries, and remembers what it had to skip or repair."""
+
     def __init__(self) -> None:
         self._problems: dict[str, None] = {}
         self._torn: set[RankFolder] = set()
         self._behind: set[RankFolder] = set()
-        self.tops: dict[RankFolder, Document] = {}
+        self.tops: dict[RankFolder, Summary] = {}  # the summaries at the top of the run folders
 
-    def lineages(self, folder: RunFolder) -> list[Lineage]:
+    def histories(self, folder: RunFolder) -> list[RankHistory]:
         found = {(files.attempt, files.rank): files for files in reader.rank_folders(folder)}
         if top := self._top(folder, needed=not found):
             # It stands in for its rank's own copy, which a folder that was mailed or saved by CI may lack.
-            key = folder.attempt or top.get("attempt") or 1, top.get("rank") or min(top.get("ranks") or [0])
+            key = folder.attempt or top.attempt or 1, top.rank or min(top.ranks or [0])
             found[key] = replace(found.get(key) or RankFolder(folder.store, *key, ""), summary=folder.top)
             self.tops[found[key]] = top
-        by_rank: dict[int, Lineage] = defaultdict(list)
+        by_rank: dict[int, RankHistory] = defaultdict(list)
         for key in sorted(found):
             by_rank[key[1]].append(found[key])
         return list(by_rank.values())
 
-    def ranks(self, folders: Sequence[RankFolder]) -> Iterator[Rank]:
-        return (Rank.of(folder, summary) for folder, summary in self.summaries(folders))
+    def ranks(self, folders: Sequence[RankFolder]) -> Iterator[StoredRank]:
+        return (StoredRank(folder, summary) for folder, summary in self.summaries(folders))
 
-    def summaries(self, folders: Sequence[RankFolder]) -> Iterator[tuple[RankFolder, Document]]:
+    def summaries(self, folders: Sequence[RankFolder]) -> Iterator[tuple[RankFolder, Summary]]:
         """The readable ones, brought up to date."""
         for start in range(0, len(folders), _AT_A_TIME):
             found = dict(self._readable(folders[start : start + _AT_A_TIME]))
@@ -55,7 +69,7 @@ class Gatherer:
     def nothing_to_show(self) -> InputError:
         return InputError(next(iter(self._problems), "no rank has written a summary"))
 
-    def notes(self, ranks: Sequence[Rank]) -> list[str]:
+    def notes(self, ranks: Sequence[StoredRank]) -> list[str]:
         notes = [f"Skipped: {problem}." for problem in list(self._problems)[:MAX_FILE_NOTES]]
         if len(self._problems) > MAX_FILE_NOTES:
             notes.append(f"Skipped {len(self._problems) - MAX_FILE_NOTES} more files.")
@@ -68,7 +82,7 @@ class Gatherer:
             )
         return notes
 
-    def _top(self, folder: RunFolder, *, needed: bool) -> Document | None:
+    def _top(self, folder: RunFolder, *, needed: bool) -> Summary | None:
         try:
             return reader.read_summary(folder.store, folder.top)
         except InputError as error:
@@ -78,7 +92,7 @@ class Gatherer:
                 self._problems[str(error)] = None
         return None
 
-    def _readable(self, folders: Sequence[RankFolder]) -> Iterator[tuple[RankFolder, Document]]:
+    def _readable(self, folders: Sequence[RankFolder]) -> Iterator[tuple[RankFolder, Summary]]:
         contents = reader.read_each((files.store, files.summary) for files in folders if files not in self.tops)
         for files in folders:
             try:
@@ -86,7 +100,7 @@ class Gatherer:
             except InputError as error:
                 self._problems[str(error)] = None
 
-    def _caught_up(self, files: RankFolder, summary: Document, latest: bytes | Exception) -> Document:
+    def _caught_up(self, files: RankFolder, summary: Summary, latest: bytes | Exception) -> Summary:
         records, torn = reader.records_after(files, catch_up.last_known_step(summary), latest)
         if torn:
             self._torn.add(files)
@@ -95,5 +109,5 @@ class Gatherer:
         return catch_up.caught_up(summary, records)
 
 
-def _may_lag(files: RankFolder, summary: Document) -> bool:
-    return summary.get("status") != "finished" or files.rank == 0
+def _may_lag(files: RankFolder, summary: Summary) -> bool:
+    return summary.status is not Status.FINISHED or files.rank == 0

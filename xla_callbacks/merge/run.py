@@ -3,118 +3,132 @@
 import os
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from xla_callbacks.base.errors import InputError
-from xla_callbacks.base.findings import in_order
-from xla_callbacks.base.format import Document
 from xla_callbacks.base.text import duration, named
 from xla_callbacks.base.thresholds import Thresholds, thresholds_of
-from xla_callbacks.merge import counts
+from xla_callbacks.diagnosis.ranks.job import job_findings
+from xla_callbacks.diagnosis.ranks.pace import RankPace, paces
 from xla_callbacks.merge.attempts import NEAR_SECONDS, Attempt, find_attempts
-from xla_callbacks.merge.findings import job_findings
-from xla_callbacks.merge.gather import Gatherer, Lineage
-from xla_callbacks.merge.rank import Rank
-from xla_callbacks.merge.table import paces
+from xla_callbacks.merge.counts import count_all_ranks
+from xla_callbacks.merge.gather import RankHistory, RankReader, StoredRank
+from xla_callbacks.schema.findings import in_order
+from xla_callbacks.schema.merged import MergedRun, RankRow
+from xla_callbacks.schema.names import FigureName, Part, Phase, Status
+from xla_callbacks.schema.run import Failure, Summary, TraceEntry
 from xla_callbacks.storage.reader import RunFolder, find_run
 
-STATUSES = ("failed", "terminated", "interrupted", "running", "finished")  # the job has the first that any rank has
 
-
-def load_run(paths: Sequence[str | os.PathLike], thresholds: Thresholds | None = None) -> Document:
+def load_run(paths: Sequence[str | os.PathLike], thresholds: Thresholds | None = None) -> MergedRun:
     """Raises InputError if there is no readable run. Without `thresholds`, it is judged by its own."""
     if not paths:
         raise InputError("no run folder was given")
-    gatherer = Gatherer()
+    reader = RankReader()
     folders = [find_run(path) for path in paths]
-    by_folder = {folder: gatherer.lineages(folder) for folder in folders}
-    lineages = [lineage for own in by_folder.values() for lineage in own]
-    if len(lineages) == 1 and "rank_table" in (saved := gatherer.tops.get(lineages[0][-1], {})):
-        return saved  # the output of `report --json`, which is merged already
-    attempts = find_attempts(lineages, gatherer, pinned=all(folder.attempt for folder in folders))
+    by_folder = {folder: reader.histories(folder) for folder in folders}
+    histories = [history for own in by_folder.values() for history in own]
+    if len(histories) == 1 and isinstance(saved := reader.tops.get(histories[0][-1]), MergedRun):
+        return saved  # the output of `report --json`
+    attempts = find_attempts(histories, reader, pinned=all(folder.attempt for folder in folders))
     ranks = [rank for _, rank in sorted(attempts[-1].ranks.items())]
     # Only now is it known whose windows are needed in full.
-    lead = next((summary for _, summary in gatherer.summaries([ranks[0].folder])), None)
+    lead = next((summary for _, summary in reader.summaries([ranks[0].folder])), None)
     if lead is None:
-        raise gatherer.nothing_to_show()
-    ranks[0] = Rank.of(ranks[0].folder, lead)
+        raise reader.nothing_to_show()
+    ranks[0] = StoredRank(ranks[0].folder, lead)
     run = _merged(lead, ranks, thresholds or thresholds_of(lead))
-    run["attempts"] = [attempt.outline() for attempt in attempts]
-    run["attempts"][-1] |= {key: run.get(key) for key in ("status", "samples")}
-    run["notes"] = [
+    run.attempts = [attempt.row() for attempt in attempts]
+    run.attempts[-1].status, run.attempts[-1].samples = run.status, run.samples
+    run.notes = [
         *_missing_note(run),
         *_stale_notes(by_folder, attempts),
         *_clock_note(attempts[-1]),
-        *gatherer.notes(ranks),
+        *reader.notes(ranks),
     ]
     return run
 
 
-def _merged(lead: Document, ranks: Sequence[Rank], thresholds: Thresholds) -> Document:
-    numbers = [rank.number for rank in ranks]
-    missing = sorted(set(range(ranks[0].world_size)) - set(numbers))
-    table = paces(ranks)
-    run = lead | {"ranks": numbers, "missing_ranks": missing, "rank_table": [pace.row() for pace in table]}
-    run["traces"] = _traces(ranks)
-    if len(ranks) == 1 and not missing:
-        return run | {"findings": in_order(lead.get("findings") or ())}
-    run |= counts.job_counts(lead, ranks) | _outcome(ranks)
-    run["estimated"] = counts.estimated(run, ranks, complete=not missing)
-    run["findings"] = job_findings(table, missing, thresholds)
-    run["faults"] = _faults(ranks)
-    if run["traces"]:
-        run["absent"] = {name: why for name, why in ranks[0].section("absent").items() if name != "traces"}
-    return run
-
-
-def _outcome(ranks: Sequence[Rank]) -> Document:
+def _merged(lead: Summary, ranks: Sequence[StoredRank], thresholds: Thresholds) -> MergedRun:
+    run, per_step = MergedRun.of(lead), paces(ranks)
+    run.ranks = [rank.number for rank in ranks]
+    run.missing_ranks = sorted(set(range(ranks[0].world_size)) - set(run.ranks))
+    run.rank_table = list(map(_row, ranks, per_step))
+    run.traces = _traces(ranks)
+    if len(ranks) == 1 and not run.missing_ranks:
+        run.findings = in_order(lead.findings)
+        return run
+    count_all_ranks(run, ranks, complete=not run.missing_ranks)
     statuses = {rank.status for rank in ranks}
-    # One rank's error brings down the others, so the first to fail is the cause.
-    failed = sorted((rank for rank in ranks if rank.section("error")), key=_order_of_failure)
-    return {
-        "status": next((status for status in STATUSES if status in statuses), ranks[0].status),
-        "error": failed[0].section("error") | {"rank": failed[0].number} if failed else None,
-    }
+    run.status = next((status for status in Status if status in statuses), lead.status)
+    run.error = _first_failure(ranks)
+    run.findings = job_findings(per_step, run.missing_ranks, thresholds)
+    run.faults = _faults(ranks)
+    if run.traces:
+        run.absent = {name: why for name, why in lead.absent.items() if name is not FigureName.TRACES}
+    return run
 
 
-def _order_of_failure(rank: Rank) -> tuple[bool, int, float]:
-    return not rank.section("error").get("out_of_memory"), rank.steps, rank.summary.get("updated_at") or 0.0
+def _row(rank: StoredRank, pace: RankPace) -> RankRow:
+    return RankRow(
+        rank=rank.number,
+        host=rank.summary.host,
+        status=rank.status,
+        attempt=rank.folder.attempt,
+        steps=rank.steps,
+        last_step=rank.summary.last_step,
+        samples=rank.summary.rank_samples,
+        compiles=rank.summary.counts.compiles,
+        executions=rank.summary.counts.executions,
+        step_seconds=pace.seconds,
+        parts=pace.parts if pace.has_parts else None,
+        input_seconds=pace.parts.get(Part.INPUT),
+        collective_seconds=pace.collective_seconds,
+    )
 
 
-def _traces(ranks: Sequence[Rank]) -> list[Document]:
-    traces = [
-        {"rank": rank.number} | trace | {"url": rank.folder.store.locate(trace["path"])}
+def _first_failure(ranks: Sequence[StoredRank]) -> Failure | None:
+    """One rank's error brings down the others, so the cause is one that ran out of memory, or else the earliest."""
+    failures = [
+        ((not error.out_of_memory, rank.steps, rank.summary.updated_at or 0.0), replace(error, rank=rank.number))
         for rank in ranks
-        for trace in rank.summary.get("traces") or ()
+        if (error := rank.summary.error)
     ]
-    return sorted(traces, key=lambda trace: (trace.get("phase") == "eval", trace["first_step"]))
+    return min(failures, key=lambda failure: failure[0])[1] if failures else None
 
 
-def _faults(ranks: Sequence[Rank]) -> Document:
+def _traces(ranks: Sequence[StoredRank]) -> list[TraceEntry]:
+    traces = [
+        replace(trace, url=rank.folder.store.locate(trace.path)) for rank in ranks for trace in rank.summary.traces
+    ]
+    return sorted(traces, key=lambda trace: (trace.phase is Phase.EVAL, trace.first_step))
+
+
+def _faults(ranks: Sequence[StoredRank]) -> dict[str, str]:
     faults = {}
-    for part in dict.fromkeys(part for rank in ranks for part in rank.section("faults")):
-        hit = [rank for rank in ranks if part in rank.section("faults")]
-        faults[part] = f"On {named(rank.number for rank in hit)}: {hit[0].section('faults')[part]}"
+    for part in dict.fromkeys(part for rank in ranks for part in rank.summary.faults):
+        hit = [rank for rank in ranks if part in rank.summary.faults]
+        faults[part] = f"On {named(rank.number for rank in hit)}: {hit[0].summary.faults[part]}"
     return faults
 
 
-def _missing_note(run: Document) -> list[str]:
-    if not run["missing_ranks"]:
+def _missing_note(run: MergedRun) -> list[str]:
+    if not run.missing_ranks:
         return []
     return [
-        f"Counts are scaled up, as there is no summary of {named(run['missing_ranks'])}. "
+        f"Counts are scaled up, as there is no summary of {named(run.missing_ranks)}. "
         "If the hosts share no disk, copy their folders to one place and name them all."
     ]
 
 
-def _stale_notes(by_folder: dict[RunFolder, list[Lineage]], attempts: Sequence[Attempt]) -> list[str]:
+def _stale_notes(by_folder: dict[RunFolder, list[RankHistory]], attempts: Sequence[Attempt]) -> list[str]:
     *earlier, last = attempts
-    running = {rank.folder for rank in last.ranks.values() if rank.status == "running"}
-    has_finished = any(rank.status == "finished" for rank in last.ranks.values())
+    running = {rank.folder for rank in last.ranks.values() if rank.status is Status.RUNNING}
+    has_finished = any(rank.status is Status.FINISHED for rank in last.ranks.values())
     notes = []
-    for folder, lineages in by_folder.items():
-        latest, name = (
-            {lineage[-1] for lineage in lineages},
-            folder.store.locate(folder.top if folder.is_lone_file else ""),
-        )
+    for folder, histories in by_folder.items():
+        latest = {history[-1] for history in histories}
+        name = folder.store.locate(folder.top if folder.is_lone_file else "")
         if latest.isdisjoint(last.folders) and any(latest & attempt.folders for attempt in earlier):
             notes.append(f"{name} is stale: it holds nothing of the latest attempt, so its ranks are not counted.")
         elif has_finished and latest <= running:
@@ -128,5 +142,5 @@ def _clock_note(attempt: Attempt) -> list[str]:
         return []
     return [
         f"By the hosts' clocks, {named(apart)} started up to {duration(max(apart.values()))} apart from "
-        f"rank {attempt.founder.number}. Either the clocks differ, which does no harm, or these are different runs."
+        f"rank {attempt.first.number}. Either the clocks differ, which does no harm, or these are different runs."
     ]

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from xla_callbacks.base.findings import Severity
+from xla_callbacks.schema.names import Severity
 
-Tone = Literal[Severity, "good"]
+Tone = Severity | Literal["good"]
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """The first line of a report."""
+
     tone: Tone
     headline: str
     detail: str = ""
@@ -18,6 +20,8 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Figure:
+    """One of the main figures, which follow the verdict."""
+
     label: str
     value: str
     unit: str = ""
@@ -25,13 +29,17 @@ class Figure:
 
 
 @dataclass(frozen=True)
-class Stack:
+class ThreadStack:
+    """Where one thread stood during a stall."""
+
     title: str
     frames: Sequence[str]  # outermost first
 
 
 @dataclass(frozen=True)
-class Place:
+class SourcePlace:
+    """A line of the user's code that a finding points at."""
+
     where: str
     source: str = ""
     note: str = ""
@@ -46,15 +54,17 @@ class Card:
     kind: str
     message: str
     scope: str
-    places: Sequence[Place]
+    places: Sequence[SourcePlace]
     cost: str
     method: str  # how the cost was estimated
     fix: str
-    stacks: Sequence[Stack]
+    stacks: Sequence[ThreadStack]
 
 
 @dataclass(frozen=True)
 class Share:
+    """One part of a whole."""
+
     key: str  # chooses the colour
     label: str
     fraction: float
@@ -81,6 +91,8 @@ class Table:
 
 @dataclass(frozen=True)
 class Facts:
+    """Names, each with its value."""
+
     title: str
     items: Sequence[tuple[str, str]]
 
@@ -99,7 +111,7 @@ class Command:
 
 
 @dataclass(frozen=True)
-class Span:
+class ChartSpan:
     """A stretch of a chart's horizontal axis, in fractions of its width."""
 
     key: str
@@ -111,15 +123,19 @@ class Span:
 
 @dataclass(frozen=True)
 class Tick:
+    """A label on an axis, at a fraction of its length."""
+
     at: float
     label: str
 
 
 @dataclass(frozen=True)
 class RateChart:
+    """Each window's rate over the run's wall time."""
+
     title: str
-    windows: Sequence[Span]
-    marks: Sequence[Span]
+    windows: Sequence[ChartSpan]
+    marks: Sequence[ChartSpan]
     steady: float | None
     x_ticks: Sequence[Tick]
     y_ticks: Sequence[Tick]
@@ -128,14 +144,18 @@ class RateChart:
 
 @dataclass(frozen=True)
 class Timeline:
+    """What the host and the devices did during a trace, a lane each."""
+
     title: str
-    lanes: Sequence[tuple[str, Sequence[Span]]]
+    lanes: Sequence[tuple[str, Sequence[ChartSpan]]]
     x_ticks: Sequence[Tick]
     legend: Sequence[tuple[str, str]]
 
 
 @dataclass(frozen=True)
-class Column:
+class RankColumn:
+    """One rank's step in a `RankChart`."""
+
     label: str
     tip: str
     shares: Sequence[Share]  # fractions of the chart's height; none for a missing rank
@@ -145,24 +165,28 @@ class Column:
 
 @dataclass(frozen=True)
 class RankChart:
+    """The parts of each rank's step, side by side."""
+
     title: str
-    columns: Sequence[Column]
+    columns: Sequence[RankColumn]
     y_ticks: Sequence[Tick]
     legend: Sequence[tuple[str, str]]
 
 
-Block = Card | Breakdown | Table | Facts | Note | Command | RateChart | Timeline | RankChart
+ReportBlock = Card | Breakdown | Table | Facts | Note | Command | RateChart | Timeline | RankChart
 
 
 @dataclass(frozen=True)
 class Section:
     title: str
-    blocks: Sequence[Block]
+    blocks: Sequence[ReportBlock]
     reference: bool = False  # for look-up: on the page, but not in the terminal
 
 
 @dataclass(frozen=True)
 class Report:
+    """All that the terminal and the page show about a run, a trace or a comparison."""
+
     location: str
     context: Sequence[str]
     verdict: Verdict

@@ -2,25 +2,26 @@
 
 from collections.abc import Sequence
 
-from rich.text import Text
-
-from xla_callbacks.base.format import Document
 from xla_callbacks.base.text import counted, percent
 from xla_callbacks.report import lines
 from xla_callbacks.report.blocks import Card, Command, Note
 from xla_callbacks.report.figures import usual_time, why_absent
-from xla_callbacks.report.screen import WIDEST, Screen, line
+from xla_callbacks.report.screen import WIDEST, Screen, Text, line
 from xla_callbacks.report.views import overview
 from xla_callbacks.report.views.findings import card
 from xla_callbacks.report.views.words import joined, report_command
+from xla_callbacks.schema.merged import MergedRun
+from xla_callbacks.schema.names import Basis, FigureName, Severity
+from xla_callbacks.schema.run import Summary
 
 HEIGHT = 24
 MOST_NOTICES = 3
 
 
-def closing(run: Document, location: str, screen: Screen) -> list[Text]:
+def closing(summary: Summary, location: str, screen: Screen) -> list[Text]:
     """Where room is short, later findings give way first, and then notices. The first problem's fix never does."""
-    cards = [card(finding, run.get("seconds")) for finding in run.get("findings") or ()]
+    run = MergedRun.of(summary)
+    cards = [card(finding, run.seconds) for finding in run.findings]
     bottom = _next_steps(run, location, screen)
     for notices in range(MOST_NOTICES, -1, -1):
         top = [line(), *_head(run, screen, notices), *_figures(run, screen), line()]
@@ -31,8 +32,9 @@ def closing(run: Document, location: str, screen: Screen) -> list[Text]:
     return shown
 
 
-def _head(run: Document, screen: Screen, most_notices: int) -> list[Text]:
-    notices = [notice for notice in overview.notices(run) if notice != why_absent(run, "traces")]  # that comes last
+def _head(run: MergedRun, screen: Screen, most_notices: int) -> list[Text]:
+    no_trace = why_absent(run, FigureName.TRACES)  # that is said last
+    notices = [notice for notice in overview.notices(run) if notice != no_trace]
     if rest := notices[most_notices:]:
         notices[most_notices:] = [f"see the full report for {counted(len(rest), 'note')}."]
     return [
@@ -42,8 +44,8 @@ def _head(run: Document, screen: Screen, most_notices: int) -> list[Text]:
     ]
 
 
-def _figures(run: Document, screen: Screen) -> list[Text]:
-    if not run.get("steps"):
+def _figures(run: MergedRun, screen: Screen) -> list[Text]:
+    if not run.steps:
         evaluation = overview.evaluation_rate(run)
         return lines.figures([evaluation], screen) if evaluation else []
     shown = [
@@ -60,7 +62,7 @@ def _figures(run: Document, screen: Screen) -> list[Text]:
         largest_first = sorted(breakdown.shares, key=lambda share: -share.fraction)
         parts = joined(*(f"{percent(part.fraction)} {part.label}" for part in largest_first if part.fraction >= 0.005))
     figures = lines.figures([figure for figure in shown if figure], screen)
-    label = "A steady step" if usual_time(run)[0] == "steady" else "A mean step"
+    label = "A steady step" if usual_time(run)[0] is Basis.STEADY else "A mean step"
     return figures + screen.prose(line(label.ljust(lines.LABEL)), parts)
 
 
@@ -71,7 +73,7 @@ def _findings(cards: Sequence[Card], screen: Screen, room: int) -> list[Text]:
         waiting = len(cards) - index - 1
         spare = room - screen.height(shown) - (1 if waiting else 0)
         full = lines.card(view, screen, brief=True)
-        if view.severity != "info" and (index == 0 or screen.height(full) <= spare):
+        if view.severity is not Severity.INFO and (index == 0 or screen.height(full) <= spare):
             shown += full
         elif spare > 0:
             shown.append(lines.card_in_a_line(view, screen.width or WIDEST))
@@ -80,7 +82,7 @@ def _findings(cards: Sequence[Card], screen: Screen, room: int) -> list[Text]:
     return shown
 
 
-def _next_steps(run: Document, location: str, screen: Screen) -> list[Text]:
+def _next_steps(run: MergedRun, location: str, screen: Screen) -> list[Text]:
     report, trace = report_command(location), overview.trace_pointer(run, location)
     if isinstance(trace, Command):
         return [lines.command(command, len(trace.purpose) + 2) for command in (report, trace)]

@@ -1,20 +1,26 @@
 """What changed between two runs, as figures."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from xla_callbacks.base.findings import identity
-from xla_callbacks.base.format import PARTS, UNITS, Document
-from xla_callbacks.base.windows import ratio
-from xla_callbacks.report.figures import COMPILING, dig, parts_per_step, problems, rate
+from msgspec.structs import asdict
+
+from xla_callbacks.measure.windows import ratio
+from xla_callbacks.report.figures import COMPILING, parts_per_step, problems
+from xla_callbacks.schema.findings import Finding
+from xla_callbacks.schema.names import STEP_PARTS, Basis, Part, Phase, Unit
+from xla_callbacks.schema.run import StepTime, Summary
 
 LEAST_WINDOWS = 3
 
 
 @dataclass(frozen=True)
-class Change:
-    basis: str  # "steady", or "global" if either run has no steady rate
-    unit: str
+class RateChange:
+    """The same rate of two runs."""
+
+    basis: Basis  # global only if either run has no steady rate
+    unit: Unit
     before: float
     after: float
     spread: float | None  # how far the two runs' windows scatter, as a fraction; None with too few windows
@@ -30,7 +36,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Saving:
-    """Both are seconds on the work of the first run."""
+    """The seconds that a change saved on the work of the first run."""
 
     predicted: float
     measured: float | None
@@ -38,102 +44,111 @@ class Saving:
 
 @dataclass(frozen=True)
 class Scaling:
+    """How well a run on more devices uses them."""
+
     small_devices: int
     large_devices: int
     efficiency: float  # the large run's rate per device over the small one's
-    grew: tuple[str, float, float] | None  # a part, and its seconds per step in the small and the large run
+    grew: tuple[Part, float, float] | None  # a part, and its seconds per step in the small and the large run
     same_batch: bool  # per device
 
 
-def rate_change(before: Document, after: Document) -> Change | None:
+def rate_change(before: Summary, after: Summary) -> RateChange | None:
     """Like with like: a steady rate is never set against one that includes compilation."""
-    for basis in ("steady", "global"):
-        for unit in UNITS:
-            if (old := rate(before, basis, unit)) and (new := rate(after, basis, unit)):
+    for basis in (Basis.STEADY, Basis.GLOBAL):
+        for unit in Unit:
+            old, new = before.throughput.rate(basis, unit) or 0.0, after.throughput.rate(basis, unit) or 0.0
+            if old > 0 and new > 0:
                 one, other = spread(before, basis), spread(after, basis)
-                return Change(basis, unit, old, new, None if one is None or other is None else math.hypot(one, other))
+                return RateChange(
+                    basis, unit, old, new, None if one is None or other is None else math.hypot(one, other)
+                )
     return None
 
 
-def spread(run: Document, basis: str) -> float | None:
+def spread(run: Summary, basis: Basis) -> float | None:
     """The standard deviation of the windows' rates over their mean. A window weighs as much as it has steps."""
-    windows = dig(run, "throughput", "windows") or []
-    # The first window always compiles, which is no noise.
-    prefix, windows = ("steady_", windows) if basis == "steady" else ("", windows[1:])
-    rated = []
-    for window in windows:
-        steps, samples, seconds = (window.get(prefix + name) for name in ("steps", "samples", "seconds"))
-        if steps and seconds:
-            rated.append(((samples or steps) / seconds, steps))
+    windows = run.throughput.windows
+    if basis is Basis.STEADY:
+        counted = [(window.steady_steps, window.steady_samples, window.steady_seconds) for window in windows]
+    else:  # the first window always compiles, which is no noise
+        counted = [(window.steps, window.samples, window.seconds) for window in windows[1:]]
+    rated = [((samples or steps) / seconds, steps) for steps, samples, seconds in counted if steps > 0 and seconds]
     if len(rated) < LEAST_WINDOWS:
         return None
     weight = sum(steps for _, steps in rated)
     mean = sum(value * steps for value, steps in rated) / weight
-    return math.sqrt(sum((value - mean) ** 2 * steps for value, steps in rated) / weight) / mean
+    return ratio(math.sqrt(sum((value - mean) ** 2 * steps for value, steps in rated) / weight), mean)
 
 
-def time_of(run: Document, basis: str) -> Document:
-    return run.get("steady_time" if basis == "steady" else "time") or {}
+def time_of(run: Summary, basis: Basis) -> StepTime:
+    return (run.steady_time or StepTime()) if basis is Basis.STEADY else run.time
 
 
-def only_in(run: Document, other: Document) -> list[Document]:
+def _count(run: Summary, unit: Unit) -> int | None:
+    return {Unit.SAMPLES: run.samples, Unit.TOKENS: run.tokens, Unit.STEPS: run.steps}[unit]
+
+
+def only_in(run: Summary, other: Summary) -> list[Finding]:
     """The findings of `run` that `other` lacks. A problem that is only `info` there counts as lacking."""
-    is_problem = {identity(finding): finding["severity"] != "info" for finding in other.get("findings") or ()}
+    is_problem = {finding.identity: finding.is_problem for finding in other.findings}
     return [
         finding
-        for finding in run.get("findings") or ()
-        if identity(finding) not in is_problem or (finding["severity"] != "info" and not is_problem[identity(finding)])
+        for finding in run.findings
+        if finding.identity not in is_problem or (finding.is_problem and not is_problem[finding.identity])
     ]
 
 
-def saving(before: Document, after: Document, change: Change) -> Saving | None:
+def saving(before: Summary, after: Summary, change: RateChange) -> Saving | None:
     """What the findings that are gone or much smaller were said to cost, beside what was gained."""
-    work = before.get(change.unit) or 0
-    scale, gone = ratio(work, after.get(change.unit)) or 1, only_in(before, after)
-    left = {identity(each): each.get("seconds_lost") for each in problems(after)}
+    work = _count(before, change.unit) or 0
+    scale, gone = ratio(work, _count(after, change.unit)) or 1, only_in(before, after)
+    left = {each.identity: each.seconds_lost for each in problems(after)}
     predicted = 0.0
     compiles_less = False
-    for finding in before.get("findings") or ():
-        lost, rest = finding.get("seconds_lost"), 0.0 if finding in gone else left.get(identity(finding))
-        if lost and rest is not None and rest * scale <= lost / 2 and finding.get("phase", "train") == "train":
+    for finding in before.findings:
+        lost, rest = finding.seconds_lost, 0.0 if finding in gone else left.get(finding.identity)
+        if lost and rest is not None and rest * scale <= lost / 2 and finding.phase is Phase.TRAIN:
             predicted += lost - rest * scale
-            compiles_less |= finding["kind"] in COMPILING
+            compiles_less |= finding.kind in COMPILING
     if not predicted:
         return None
     # Steady steps hold no compiles, so they cannot show what fewer compiles saved.
-    if change.basis == "steady" and not compiles_less:
+    if change.basis is Basis.STEADY and not compiles_less:
         old, new = ratio(1, change.before), ratio(1, change.after)
     else:
-        old, new = (ratio(dig(run, "time", "seconds"), run.get(change.unit)) for run in (before, after))
+        old, new = (ratio(run.time.seconds, _count(run, change.unit)) for run in (before, after))
     measured = work * (old - new) if work and old and new else None
     return Saving(predicted, measured)
 
 
-def scaling(before: Document, after: Document, change: Change) -> Scaling | None:
+def scaling(before: Summary, after: Summary, change: RateChange) -> Scaling | None:
     """Steps per second say nothing about scaling: a step on more devices may or may not be more work."""
     small, large = sorted((before, after), key=_devices)
-    if change.unit == "steps" or not 0 < _devices(small) < _devices(large):
+    if change.unit is Unit.STEPS or not 0 < _devices(small) < _devices(large):
         return None
     growth = _devices(large) / _devices(small)
     speed_up = change.factor if large is after else 1 / change.factor
     # A part may grow with its device's share of the batch, and has then not grown through scaling.
-    batches = [ratio(run.get(change.unit), run.get("steps")) for run in (small, large)]
+    batches = [ratio(_count(run, change.unit), run.steps) for run in (small, large)]
     work = (ratio(batches[1], batches[0]) or growth) / growth
     old, new = (parts_per_step(time_of(run, change.basis)) for run in (small, large))
-    excess = {part: new[part] / work - old[part] for part in PARTS if part in old and part in new}
+    excess = {part: new[part] / work - old[part] for part in STEP_PARTS if part in old and part in new}
     part = max(excess, key=excess.__getitem__, default=None)
     grew = (part, old[part], new[part]) if part and excess[part] > 0 else None
     return Scaling(_devices(small), _devices(large), speed_up / growth, grew, math.isclose(work, 1, rel_tol=0.05))
 
 
-def _devices(run: Document) -> int:
-    return dig(run, "topology", "devices") or 0
+def _devices(run: Summary) -> int:
+    return run.topology.devices
 
 
-def differences(before: Document, after: Document) -> list[tuple[str, object, object]]:
-    """Settings, versions and topology. The folder is left out, since two runs always differ in it."""
-    found = []
-    for group in ("settings", "topology", "versions"):
-        old, new = before.get(group) or {}, after.get(group) or {}
-        found += [(name, old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)]
-    return [difference for difference in found if difference[0] != "profiling_dir"]
+def differences(before: Summary, after: Summary) -> list[tuple[str, object, object]]:
+    """Settings, topology and versions. The folder is left out, since two runs always differ in it."""
+    groups: list[tuple[Mapping[str, object], Mapping[str, object]]] = [
+        (before.settings, after.settings),
+        (asdict(before.topology), asdict(after.topology)),
+        (before.versions, after.versions),
+    ]
+    values = ((name, old.get(name), new.get(name)) for old, new in groups for name in {**old, **new})
+    return [(name, old, new) for name, old, new in values if old != new and name != "profiling_dir"]

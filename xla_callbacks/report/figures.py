@@ -2,19 +2,13 @@
 
 import statistics
 from collections.abc import Iterable
-from typing import Any
 
-from xla_callbacks.base.format import PARTS, Document
-from xla_callbacks.base.windows import ratio
+from xla_callbacks.schema.findings import Finding
+from xla_callbacks.schema.names import STEP_PARTS, Basis, FigureName, Kind
+from xla_callbacks.schema.run import PartSeconds, StepTime, Summary
+from xla_callbacks.schema.trace import TraceAnalysis
 
-COMPILING = ("recompilation", "slow_compile")  # kinds of finding
-
-
-def dig(document: Any, *keys: str) -> Any:
-    """`document[a][b]`, or None if anything on the way is absent."""
-    for key in keys:
-        document = document.get(key) if isinstance(document, dict) else None
-    return document
+COMPILING = (Kind.RECOMPILATION, Kind.SLOW_COMPILE)
 
 
 def sum_known(values: Iterable[float | None]) -> float | None:
@@ -28,30 +22,22 @@ def median_known(values: Iterable[float | None]) -> float | None:
     return statistics.median(known) if known else None
 
 
-def rate(run: Document, basis: str, unit: str) -> float | None:
-    return dig(run, "throughput", f"{basis}_{unit}_per_second")
-
-
-def usual_time(run: Document) -> tuple[str, Document]:
+def usual_time(run: Summary) -> tuple[Basis, StepTime]:
     """The steps that show best how the run behaves: the steady ones, or all of them if it never settled."""
-    if dig(run, "steady_time", "steps"):
-        return "steady", run["steady_time"]
-    return "all", run.get("time") or {}
+    if run.steady_time and run.steady_time.steps:
+        return Basis.STEADY, run.steady_time
+    return Basis.GLOBAL, run.time
 
 
-def parts_per_step(time: Document | None) -> dict[str, float]:
-    parts = {part: ratio(dig(time, "parts", part), dig(time, "steps")) for part in PARTS}
-    return {part: seconds for part, seconds in parts.items() if seconds is not None}
+def parts_per_step(time: StepTime) -> PartSeconds:
+    parts = time.parts or {}
+    return {part: parts[part] / time.steps for part in STEP_PARTS if part in parts and time.steps}
 
 
-def why_absent(run: Document, *names: str) -> str | None:
+def why_absent(run: Summary, *names: FigureName) -> str | None:
     """The reason that the run gives for the first of `names` that has one."""
-    return next(filter(None, (dig(run, "absent", name) for name in names)), None)
+    return next(filter(None, map(run.absent.get, names)), None)
 
 
-def is_estimated(run: Document, *names: str) -> bool:
-    return any(name in names for name in run.get("estimated") or ())
-
-
-def problems(document: Document) -> list[Document]:
-    return [finding for finding in document.get("findings") or () if finding["severity"] != "info"]
+def problems(document: Summary | TraceAnalysis) -> list[Finding]:
+    return [finding for finding in document.findings if finding.is_problem]

@@ -3,15 +3,13 @@
 import os
 from collections.abc import Sequence
 
-from rich.cells import cell_len
-from rich.text import Text
-
 from xla_callbacks.base.text import counted, percent, plain
 from xla_callbacks.report import blocks
-from xla_callbacks.report.screen import Screen, line
+from xla_callbacks.report.screen import Screen, Text, line, width_of
 from xla_callbacks.report.views.words import joined
+from xla_callbacks.schema.names import Severity
 
-TONES = {"critical": "bold red", "warning": "bold yellow", "info": "cyan", "good": "bold green"}
+TONES = {Severity.CRITICAL: "bold red", Severity.WARNING: "bold yellow", Severity.INFO: "cyan", "good": "bold green"}
 GUTTER = 10  # where a finding's text starts, after its severity
 LABEL = 16  # where a figure starts, after its label
 BAR = 24
@@ -75,7 +73,7 @@ def card(view: blocks.Card, screen: Screen, *, brief: bool = False) -> list[Text
 def card_in_a_line(view: blocks.Card, width: int) -> Text:
     """Cut between words, so that what is left of a path is never mistaken for the path."""
     lead, message = _card_lead(view), plain(view.message)
-    room = max(width - lead.cell_len, 4)
+    room = max(width - lead.width, 4)
     if len(message) > room:
         message = message[: room - 3].rpartition(" ")[0] + " ..."
     return lead + line(message)
@@ -89,7 +87,7 @@ def section(view: blocks.Section, screen: Screen) -> list[Text]:
     return [line(), line((view.title, "bold underline")), *body[1:]]
 
 
-def block(view: blocks.Block, screen: Screen) -> list[Text]:
+def block(view: blocks.ReportBlock, screen: Screen) -> list[Text]:
     inner = Screen(screen.width and screen.width - len(_INDENT))
     match view:
         case blocks.Card():
@@ -117,7 +115,7 @@ def _card_lead(view: blocks.Card) -> Text:
     return line((view.severity.ljust(GUTTER), TONES[view.severity]), (f"{view.kind}: ", "bold"))
 
 
-def _stacks(stacks: Sequence[blocks.Stack]) -> list[Text]:
+def _stacks(stacks: Sequence[blocks.ThreadStack]) -> list[Text]:
     lines = []
     for stack in stacks[:MOST_THREADS]:
         cut = f", innermost {MOST_FRAMES} frames" if len(stack.frames) > MOST_FRAMES else ""
@@ -168,18 +166,18 @@ def _facts(items: Sequence[tuple[str, str]], screen: Screen) -> list[Text]:
 
 
 def _aligned(rows: Sequence[Sequence[str]], text_columns: Sequence[int]) -> list[str]:
-    """Columns padded by hand: rich's tables cut what does not fit, and a name that is cut cannot be searched for."""
+    """Cells padded to their column's width. None is cut, since a name that is cut cannot be searched for."""
     cells = [[plain(cell) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(width_of, column)) for column in zip(*cells, strict=True)]
 
     def padded(index: int, cell: str) -> str:
-        gap = " " * (widths[index] - cell_len(cell))
+        gap = " " * (widths[index] - width_of(cell))
         return cell + gap if index in text_columns else gap + cell
 
     return ["  ".join(padded(index, cell) for index, cell in enumerate(row)) for row in cells]
 
 
-def _sparkline(windows: Sequence[blocks.Span], width: int) -> Text:
+def _sparkline(windows: Sequence[blocks.ChartSpan], width: int) -> Text:
     """Time runs along the line, as on the page, so a pause is a gap."""
 
     def level(at: float) -> str:

@@ -1,18 +1,20 @@
 """Paths in, one document out: a merged run with its traces analysed, or a trace."""
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from copy import copy
 
 from xla_callbacks.base import urls
 from xla_callbacks.base.errors import InputError
-from xla_callbacks.base.format import Document
 from xla_callbacks.base.text import counted
-from xla_callbacks.base.thresholds import thresholds_of
+from xla_callbacks.base.thresholds import Thresholds, thresholds_of
+from xla_callbacks.diagnosis.traces.enrich import with_trace_findings
 from xla_callbacks.merge.run import load_run
-from xla_callbacks.report.enrich import with_trace_findings
-from xla_callbacks.report.figures import dig
 from xla_callbacks.report.progress import progress_bar
+from xla_callbacks.schema.merged import MergedRun
+from xla_callbacks.schema.names import Phase
+from xla_callbacks.schema.run import Summary, TraceEntry
+from xla_callbacks.schema.trace import TraceAnalysis
 from xla_callbacks.storage import layout
 from xla_callbacks.storage.reader import find_run, is_run_folder, runs_below
 from xla_callbacks.storage.stores import Store
@@ -20,25 +22,25 @@ from xla_callbacks.storage.stores import Store
 MOST_ANALYSED = 4
 MOST_LISTED = 8
 
-Analyse = Callable[[Sequence[str], Document], Document]
+Analyse = Callable[[Sequence[str], Summary], TraceAnalysis]
 
 
-def analyse(paths: Sequence[str], run: Document) -> Document:
-    """`run` is the one that recorded the traces, or empty."""
+def analyse(paths: Sequence[str], run: Summary | None = None) -> TraceAnalysis:
+    """`run` is the one that recorded the traces, if that is known."""
     # Imported here: a run whose traces have been analysed needs neither numpy nor protobuf.
     from xla_callbacks.traces.document import analyse_traces
 
     with progress_bar("Reading traces") as progress:
-        device_kind = dig(run, "topology", "device_kind")
-        return analyse_traces(paths, thresholds=thresholds_of(run), progress=progress, device_kind=device_kind)
+        thresholds, device_kind = (thresholds_of(run), run.topology.device_kind) if run else (Thresholds(), None)
+        return analyse_traces(paths, thresholds=thresholds, progress=progress, device_kind=device_kind)
 
 
-def load(paths: Sequence[str]) -> tuple[Document, str]:
+def load(paths: Sequence[str]) -> tuple[MergedRun | TraceAnalysis, str]:
     """The document, and where it lies in words that hold no credentials."""
     found = {path: path if is_run_folder(path) else _only_run_below(path) for path in paths}
     runs = [run for run in found.values() if run]
     if not runs:
-        return analyse(paths, {}), _trace_location(paths[0])
+        return analyse(paths), _trace_location(paths[0])
     if others := [path for path in paths if not found[path]]:
         raise InputError(
             f"{urls.redacted(others[0])} is not a run folder, and {urls.redacted(runs[0])} is: "
@@ -47,39 +49,27 @@ def load(paths: Sequence[str]) -> tuple[Document, str]:
     return load_whole_run(runs)
 
 
-def load_whole_run(paths: Sequence[str]) -> tuple[Document, str]:
+def load_whole_run(paths: Sequence[str]) -> tuple[MergedRun, str]:
     stores = [find_run(path).store for path in paths]
-    location = stores[0].locate()
-    with understood(location):
-        return with_trace_findings(with_analyses(load_run(paths), stores=stores)), location
+    return with_trace_findings(with_analyses(load_run(paths), stores=stores)), stores[0].locate()
 
 
-def with_analyses(run: Document, analyse: Analyse = analyse, *, stores: Sequence[Store] = ()) -> Document:
+def with_analyses(run: MergedRun, analyse: Analyse = analyse, *, stores: Sequence[Store] = ()) -> MergedRun:
     """Analyse what the run did not get to, as when it was killed. A trace that cannot be read is only a note."""
-    traces = [dict(entry) for entry in run.get("traces") or ()]
-    notes = list(run.get("notes") or ())
-    waiting = sorted((entry for entry in traces if not entry.get("analysis")), key=_latest_first)
+    run, notes = copy(run), list(run.notes)
+    run.traces = [copy(entry) for entry in run.traces]
+    waiting = sorted((entry for entry in run.traces if not entry.analysis), key=_latest_first)
     for entry in waiting[:MOST_ANALYSED]:
         try:
-            entry["analysis"] = analyse([_address(entry, stores)], run)
+            entry.analysis = analyse([_address(entry, stores)], run)
         except InputError as error:
             notes.append(f"A trace was left out: {error}")
     if rest := waiting[MOST_ANALYSED:]:
         notes.append(
             f"{counted(len(rest), 'more trace was', 'more traces were')} not analysed; report any by its path."
         )
-    return run | {"traces": traces, "notes": list(dict.fromkeys(notes))}
-
-
-@contextlib.contextmanager
-def understood(location: str) -> Iterator[None]:
-    """The reader checks a summary's main keys. A wrong type deep inside one, as after an edit, only shows in use."""
-    try:
-        yield
-    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
-        raise InputError(
-            f"{location} holds something that cannot be shown ({type(error).__name__}: {error})"
-        ) from error
+    run.notes = list(dict.fromkeys(notes))
+    return run
 
 
 def _only_run_below(path: str) -> str | None:
@@ -95,9 +85,9 @@ def _only_run_below(path: str) -> str | None:
     return runs[0] if runs else None
 
 
-def _address(entry: Document, stores: Sequence[Store]) -> str:
+def _address(entry: TraceEntry, stores: Sequence[Store]) -> str:
     """What opens a trace. Its `url` is for showing, and lacks the credentials that its folder was given with."""
-    shown, path = entry.get("url"), entry["path"]
+    shown, path = entry.url, entry.path
     return next((urls.joined(store.url, path) for store in stores if store.locate(path) == shown), shown or path)
 
 
@@ -108,5 +98,5 @@ def _trace_location(path: str) -> str:
     return urls.redacted(path)
 
 
-def _latest_first(entry: Document) -> tuple[bool, int, int]:
-    return entry.get("phase") == "eval", -entry["first_step"], entry.get("rank") or 0
+def _latest_first(entry: TraceEntry) -> tuple[bool, int, int]:
+    return entry.phase is Phase.EVAL, -entry.first_step, entry.rank

@@ -5,12 +5,13 @@ import functools
 import jinja2
 from markupsafe import Markup
 
-from xla_callbacks.base.format import Document
 from xla_callbacks.base.text import percent, plain
 from xla_callbacks.report.views.document import report_on
+from xla_callbacks.schema.run import Summary
+from xla_callbacks.schema.trace import TraceAnalysis
 
 
-def render_page(document: Document, location: str) -> str:
+def render_page(document: Summary | TraceAnalysis, location: str) -> str:
     return _environment().get_template("page.html").render(report=report_on(document, location))
 
 

@@ -1,9 +1,11 @@
-"""A progress bar on stderr, for work that turns out to take a while."""
+"""A progress bar on stderr, for work that turns out to take a while. Only commands use it: see `screen`."""
 
 import contextlib
 import sys
 import time
 from collections.abc import Callable, Iterator
+
+from xla_callbacks.report.screen import is_terminal
 
 QUIET_SECONDS = 0.5
 
@@ -11,7 +13,7 @@ QUIET_SECONDS = 0.5
 @contextlib.contextmanager
 def progress_bar(label: str, quiet_seconds: float = QUIET_SECONDS) -> Iterator[Callable[[int, int], None]]:
     """Yields a function of how much is done, and of how much. Nothing is drawn in a pipe, or stays behind."""
-    if not sys.stderr.isatty():
+    if not is_terminal(sys.stderr):
         yield lambda done, total: None
         return
     from rich.console import Console

@@ -1,29 +1,63 @@
-"""Lines of styled text, and the one way in which they reach a stream."""
+"""Lines of styled text, and the one way in which they reach a stream.
 
-import io
+This runs inside people's training, so it does without rich, whose import draws from Python's `random`.
+"""
+
 import os
 import shutil
 import textwrap
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TextIO
 
-from rich.console import Console
-from rich.text import Text
-
 from xla_callbacks.base.text import plain
-
-Piece = str | tuple[str, str]  # text, or text and its style
 
 WIDEST = 120
 NARROWEST = 40
 _TO_ASCII = str.maketrans("µ·█─▁▂▃▄▅▆▇", "u|#-_.:-=+*")
+# A style is some of these words, with spaces between them. The numbers are those of ANSI's escape codes.
+_EMPHASES = {"bold": "1", "dim": "2", "underline": "4"}
+_COLOURS = {"red": "31", "green": "32", "yellow": "33", "blue": "34", "cyan": "36"}
 
 
-def line(*pieces: Piece) -> Text:
-    """Every piece of text passes through here, so none is read as markup or can steer the terminal."""
+@dataclass(frozen=True)
+class Text:
+    """One line for a terminal, as pieces of text with their styles. `line` makes one."""
+
+    pieces: tuple[tuple[str, str], ...]
+
+    def __add__(self, other: "Text") -> "Text":
+        return Text(self.pieces + other.pieces)
+
+    @property
+    def plain(self) -> str:
+        return "".join(text for text, _ in self.pieces)
+
+    @property
+    def width(self) -> int:
+        return width_of(self.plain)
+
+    def styled(self, codes: dict[str, str]) -> str:
+        """With the escape code of each style that `codes` has, and without spaces at the end."""
+        drawn, left = "", len(self.plain.rstrip())
+        for text, style in self.pieces:
+            text, code = text[:left], ";".join(codes[word] for word in style.split() if word in codes)
+            drawn += f"\x1b[{code}m{text}\x1b[0m" if code and text else text
+            left -= len(text)
+        return drawn
+
+
+def line(*pieces: str | tuple[str, str]) -> Text:
+    """A piece is text, or text and its style. All text passes through here, so none can steer the terminal."""
     styled = ((piece, "") if isinstance(piece, str) else piece for piece in pieces)
-    return Text.assemble(*((plain(text), style) for text, style in styled))
+    return Text(tuple((plain(text), style) for text, style in styled))
+
+
+def width_of(text: str) -> int:
+    """The columns that a terminal gives it: two for a wide character, and none for a combining mark."""
+    visible = (character for character in text if unicodedata.category(character) not in ("Mn", "Me", "Cf"))
+    return sum(2 if unicodedata.east_asian_width(character) in ("W", "F") else 1 for character in visible)
 
 
 @dataclass(frozen=True)
@@ -34,41 +68,46 @@ class Screen:
 
     @classmethod
     def of(cls, stream: TextIO) -> "Screen":
-        if not stream.isatty():
+        if not is_terminal(stream):
             return cls()
         try:
             columns = os.get_terminal_size(stream.fileno()).columns
-        except (OSError, ValueError):
+        except (AttributeError, OSError, ValueError):
             columns = 0
         return cls(min(max(columns or shutil.get_terminal_size().columns, NARROWEST), WIDEST))
 
     def prose(self, lead: Text, text: str, style: str = "", *, indent: int | None = None) -> list[Text]:
         """`text` after `lead`, with a hanging indent. It breaks only at spaces: never inside a path or a flag."""
-        indent = lead.cell_len if indent is None else indent
+        indent = lead.width if indent is None else indent
         rows = [text]
         if self.width and text.strip():
-            wrapper = textwrap.TextWrapper(self.width, " " * lead.cell_len, " " * indent)
+            wrapper = textwrap.TextWrapper(self.width, " " * lead.width, " " * indent)
             wrapper.break_long_words = wrapper.break_on_hyphens = False
             rows = [row.lstrip(" ") for row in wrapper.wrap(plain(text))]
         return [lead + line((rows[0], style)), *(line(" " * indent, (row, style)) for row in rows[1:])]
 
     def height(self, lines: Iterable[Text]) -> int:
         """Rows on the screen, counting those that the terminal folds."""
-        return sum(max(1, -(-text.cell_len // (self.width or WIDEST))) for text in lines)
+        return sum(max(1, -(-text.width // (self.width or WIDEST))) for text in lines)
+
+
+def is_terminal(stream: TextIO) -> bool:
+    """False for a script's own stand-in for a stream, which may have only `write` and `flush`."""
+    return hasattr(stream, "isatty") and stream.isatty()
 
 
 def write(lines: Iterable[Text], stream: TextIO) -> None:
-    """One write, so that other output cannot land in the middle of it.
-
-    rich never gets the stream itself: on a closed pipe it exits the process, which may be somebody's training job.
-    """
-    buffer = io.StringIO()
-    console = Console(file=buffer, force_terminal=stream.isatty() or None, force_jupyter=False, soft_wrap=True)
-    for text in lines:
-        text.rstrip()
-        console.print(text)
-    stream.write(_encodable(buffer.getvalue(), getattr(stream, "encoding", None) or "utf-8"))
+    """One write, so that other output cannot land in the middle of it."""
+    codes = _escape_codes(stream)
+    text = "".join(row.styled(codes) + "\n" for row in lines)
+    stream.write(_encodable(text, getattr(stream, "encoding", None) or "utf-8"))
     stream.flush()
+
+
+def _escape_codes(stream: TextIO) -> dict[str, str]:
+    if not (is_terminal(stream) or os.environ.get("FORCE_COLOR")) or os.environ.get("TERM") in ("dumb", "unknown"):
+        return {}
+    return _EMPHASES if os.environ.get("NO_COLOR") else _EMPHASES | _COLOURS
 
 
 def _encodable(text: str, encoding: str) -> str:

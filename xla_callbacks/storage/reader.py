@@ -1,4 +1,4 @@
-"""Finds a run folder and reads its files, trusting none of them."""
+"""Finds a run folder, and reads its files into the schema's types. Nothing after this has to check them."""
 
 import itertools
 import json
@@ -7,28 +7,32 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from xla_callbacks.base import urls
 from xla_callbacks.base.errors import InputError
-from xla_callbacks.base.format import FORMAT_VERSION, Document
-from xla_callbacks.storage import layout, shapes
+from xla_callbacks.schema import codec
+from xla_callbacks.schema.merged import MergedRun
+from xla_callbacks.schema.names import FORMAT_VERSION
+from xla_callbacks.schema.run import Summary, Window
+from xla_callbacks.storage import layout
 from xla_callbacks.storage.stores import Store, open_store
 
 _BATCH = 32  # files fetched from a bucket at once
 _EARLIER = re.compile(r"(?:(.*)/)?(earlier/attempt-(\d+)(?:_\d+)?)")
 _IN_A_RUN = re.compile(rf"(.+)/{layout.RANK_FILE.pattern}")
 _HEAD_BYTES = 2**20
-_OURS = re.compile(rb'"format_version"\s*:|\A\s*{\s*"type"\s*:\s*"run"')
-_CHROME_TRACE = re.compile(rb'"traceEvents"\s*:|\A\s*\[\s*{.*?"ph"\s*:', re.DOTALL)
+_OURS = re.compile(r'"format_version"\s*:|\A\s*{\s*"type"\s*:\s*"run"')
+_CHROME_TRACE = re.compile(r'"traceEvents"\s*:|\A\s*\[\s*{.*?"ph"\s*:', re.DOTALL)
 
 
 class NewerFormat(InputError):
-    pass
+    """A later release wrote the file, in a format that this one cannot read."""
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """Where a run's files lie."""
+
     store: Store
     top: str = layout.SUMMARY  # the summary that the user pointed at
     attempt: int | None = None  # set if that is an earlier attempt's
@@ -65,8 +69,8 @@ def find_run(path: str | os.PathLike) -> RunFolder:
     """`path` is a run folder, a summary, or a trainer's output folder."""
     url = os.fspath(path)
     try:
-        for folder in _readings(url):
-            if folder.store.exists(folder.top) or (folder.top == layout.SUMMARY and _attempts(folder.store)):
+        for folder in _candidates(url):
+            if folder.store.exists(folder.top) or (folder.top == layout.SUMMARY and _has_attempts(folder.store)):
                 return folder
         found = open_store(url).exists("")
     except Exception as error:
@@ -92,7 +96,7 @@ def runs_below(path: str | os.PathLike) -> list[str]:
     return sorted(runs)
 
 
-def _readings(url: str) -> Iterator[RunFolder]:
+def _candidates(url: str) -> Iterator[RunFolder]:
     """What the user may have meant, likeliest first."""
     folder, name = url.rstrip("/") or "/", layout.SUMMARY
     if folder.endswith(".json") and not folder.endswith("trace.json"):
@@ -108,19 +112,21 @@ def _readings(url: str) -> Iterator[RunFolder]:
         yield RunFolder(store, name)
 
 
-def _head(store: Store, relative: str) -> bytes:
+def _head(store: Store, relative: str) -> str:
+    """The start of a file as text, which is enough to tell a summary from a trace of gigabytes."""
     try:
-        return store.head(relative, _HEAD_BYTES)
+        head = store.head(relative, _HEAD_BYTES)
     except Exception:  # it is absent or a folder; if it is unreadable, whoever reads all of it will say why
-        return b""
+        return ""
+    return head.decode(json.detect_encoding(head), "replace")
 
 
 def _is_ours(store: Store, relative: str) -> bool:
     head = _head(store, relative)
-    return head.lstrip().startswith(b"{") and bool(_OURS.search(head)) and not _CHROME_TRACE.search(head)
+    return head.lstrip().startswith("{") and bool(_OURS.search(head)) and not _CHROME_TRACE.search(head)
 
 
-def _attempts(store: Store) -> bool:
+def _has_attempts(store: Store) -> bool:
     return any(map(layout.ATTEMPT_NAME.fullmatch, store.names(layout.RANKS)))
 
 
@@ -150,8 +156,11 @@ def read_each(files: Iterable[tuple[Store, str]]) -> Iterator[bytes | Exception]
             yield from store.read_many(relatives[start : start + _BATCH])
 
 
-def read_summary(store: Store, relative: str, content: bytes | Exception | None = None) -> Document:
-    """Raises InputError with the cause. `content` is what `read_each` gave, if the file has been fetched."""
+def read_summary(store: Store, relative: str, content: bytes | Exception | None = None) -> Summary:
+    """A rank's summary, or the `MergedRun` that `report --json` printed. Raises InputError with the cause.
+
+    `content` is what `read_each` gave, if the file has been fetched.
+    """
     name = store.locate(relative)
     if content is None:
         (content,) = store.read_many([relative])
@@ -159,42 +168,41 @@ def read_summary(store: Store, relative: str, content: bytes | Exception | None 
         raise InputError(f"cannot read {name} ({urls.reason(content, store.url)})")
     if not content.strip():
         raise InputError(f"{name} is empty")
-    document = _parsed(content)
-    if document is None:
-        raise InputError(f"{name} is cut short or is not JSON")
-    if not isinstance(document, dict) or document.get("type") != "run":
-        raise InputError(f"{name} is not the summary of an xla-callbacks run")
-    version = document.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise NewerFormat(f"{name} has format {version}, newer than {FORMAT_VERSION}; upgrade xla-callbacks to read it")
-    flaw = "format_version" if version != FORMAT_VERSION else shapes.SUMMARY.flaw(document)
-    if flaw:
-        raise InputError(f"{name} is damaged: {flaw} is missing or of the wrong type")
-    return document
+    try:
+        values = codec.parsed(content)
+    except (ValueError, RecursionError):
+        raise InputError(f"{name} is cut short or is not JSON") from None
+    match values:
+        case {"type": "run", "format_version": int(version)} if version > FORMAT_VERSION:
+            raise NewerFormat(
+                f"{name} has format {version}, newer than {FORMAT_VERSION}; upgrade xla-callbacks to read it"
+            )
+        case {"type": "run", "format_version": version} if version == FORMAT_VERSION:
+            try:
+                return codec.checked(values, MergedRun if "rank_table" in values else Summary)
+            except ValueError as error:
+                raise InputError(f"{name} is damaged: {error}") from None
+        case {"type": "run"}:
+            raise InputError(f"{name} is damaged: `format_version` is missing or wrong")
+    raise InputError(f"{name} is not the summary of an xla-callbacks run")
 
 
-def records_after(folder: RankFolder, step: int | None, latest: bytes | Exception) -> tuple[list[Document], int]:
+def records_after(folder: RankFolder, step: int | None, latest: bytes | Exception) -> tuple[list[Window], int]:
     """The windows that ended after `step`, and how many torn records were passed on the way back to it.
 
     `latest` is the content of the last file, which is nearly always enough.
     """
     earlier = (folder.store.read_many([relative])[0] for relative in reversed(folder.records[:-1]))
-    windows: list[Document] = []
+    windows: list[Window] = []
     torn = 0
     for content in itertools.chain([latest], earlier):
         for line in reversed([b""] if isinstance(content, Exception) else content.splitlines()):
-            record = _parsed(line)
-            if shapes.WINDOW.flaw(record) is not None:
+            try:
+                record = codec.checked(codec.parsed(line), Window)
+            except (ValueError, RecursionError):
                 torn += 1
-            elif step is not None and record["last_step"] <= step:
+                continue
+            if step is not None and record.last_step <= step:
                 return windows[::-1], torn
-            else:
-                windows.append(record)
+            windows.append(record)
     return windows[::-1], torn
-
-
-def _parsed(content: bytes) -> Any:
-    try:
-        return json.loads(content, parse_constant=lambda _: None)
-    except (ValueError, RecursionError):
-        return None

@@ -2,20 +2,23 @@
 
 from collections.abc import Callable, Sequence
 
-from xla_callbacks.base.format import PARTS, Document
 from xla_callbacks.base.text import ABSENT, counted, duration, number, percent, size
-from xla_callbacks.base.windows import ratio
+from xla_callbacks.measure.windows import ratio
 from xla_callbacks.report import comparison
 from xla_callbacks.report.blocks import Facts, Figure, Note, Report, Section, Table, Verdict
-from xla_callbacks.report.comparison import Change, Saving, Scaling
-from xla_callbacks.report.figures import dig, median_known, parts_per_step, problems, rate, why_absent
+from xla_callbacks.report.comparison import RateChange, Saving, Scaling
+from xla_callbacks.report.figures import median_known, parts_per_step, problems, why_absent
 from xla_callbacks.report.views import overview
 from xla_callbacks.report.views.findings import card, cost
 from xla_callbacks.report.views.words import joined, section, sentence, setting_text, whole
+from xla_callbacks.schema.findings import Finding
+from xla_callbacks.schema.merged import MergedRun
+from xla_callbacks.schema.names import STEP_PARTS, Basis, FigureName, Severity, Unit
+from xla_callbacks.schema.run import Summary
 
 _COLUMNS = ["", "Before", "After", "Change"]
 
-Runs = tuple[Document, Document]
+Runs = tuple[MergedRun, MergedRun]
 
 
 def comparison_report(runs: Runs, locations: tuple[str, str]) -> Report:
@@ -25,11 +28,11 @@ def comparison_report(runs: Runs, locations: tuple[str, str]) -> Report:
     saving = change and comparison.saving(before, after, change)
     new = comparison.only_in(after, before)
     sections = [
-        section("The run", _totals(runs, change.unit if change else "samples")),
-        _step(runs, change.basis if change else "global"),
+        section("The run", _totals(runs, change.unit if change else Unit.SAMPLES)),
+        _step(runs, change.basis if change else Basis.GLOBAL),
         _findings("Findings that are gone", comparison.only_in(before, after), before),
         _findings("Problems that remain", [finding for finding in problems(after) if finding not in new], after),
-        Section("Findings that are new", [card(finding, after.get("seconds")) for finding in new]) if new else None,
+        Section("Findings that are new", [card(finding, after.seconds) for finding in new]) if new else None,
         section("Settings that differ", _settings(runs)),
     ]
     return Report(
@@ -43,37 +46,37 @@ def comparison_report(runs: Runs, locations: tuple[str, str]) -> Report:
     )
 
 
-def _verdict(change: Change | None) -> Verdict:
+def _verdict(change: RateChange | None) -> Verdict:
     if change is None:
-        return Verdict("info", "The rates cannot be compared", "One of the runs has none.")
-    name = "steady" if change.basis == "steady" else "overall"
+        return Verdict(Severity.INFO, "The rates cannot be compared", "One of the runs has none.")
+    name = "steady" if change.basis is Basis.STEADY else "overall"
     rates = f"The {name} rate went from {number(change.before)} to {number(change.after)} {change.unit}/s"
     if change.is_within_spread:
         within = f"({_signed(change.factor)}), which is within the spread of the windows ({percent(change.spread)})."
-        return Verdict("info", "No clear change", f"{rates} {within}")
+        return Verdict(Severity.INFO, "No clear change", f"{rates} {within}")
     if change.spread is None:
         detail = f"{rates}. There are too few windows to tell how much of that is noise."
     else:
         detail = f"{rates}; the spread of the windows is {percent(change.spread)}."
     if change.factor == 1:
-        return Verdict("info", "No change", detail)
+        return Verdict(Severity.INFO, "No change", detail)
     if change.factor < 1:
-        return Verdict("warning", f"{percent(1 - change.factor)} slower", detail)
+        return Verdict(Severity.WARNING, f"{percent(1 - change.factor)} slower", detail)
     gain = f"{number(change.factor)} times as fast" if change.factor >= 2 else f"{percent(change.factor - 1)} faster"
     return Verdict("good", gain, detail)
 
 
-def _notices(runs: Runs, change: Change | None) -> list[str]:
+def _notices(runs: Runs, change: RateChange | None) -> list[str]:
     notices = []
     for name, run in zip(("Before", "After"), runs, strict=True):
-        told = [*overview.notices(run), run.get("status") == "failed" and sentence(overview.ending(run) or "")]
-        if change and change.basis != "steady" and not rate(run, "steady", change.unit):
-            reason = why_absent(run, "steady_samples_per_second")
+        told = [*overview.notices(run), sentence(overview.failure(run) or "")]
+        if change and change.basis is not Basis.STEADY and not run.throughput.rate(Basis.STEADY, change.unit):
+            reason = why_absent(run, FigureName.STEADY_SAMPLES_PER_SECOND)
             lack = joined("No steady rate", reason and f"({reason})", by=" ")
             told.append(f"{lack}, so the overall rates are compared, with compiles and pauses.")
         notices += [f"{name}: {text}" for text in told if text]
-    steps = [run.get("steps") for run in runs]
-    if change and change.basis != "steady" and steps[0] != steps[1]:
+    steps = [run.steps for run in runs]
+    if change and change.basis is not Basis.STEADY and steps[0] != steps[1]:
         lengths = f"{whole(steps[0])} and {whole(steps[1])} steps"
         notices.append(f"The runs have {lengths}, and start-up weighs more in the overall rate of the shorter one.")
     return notices
@@ -98,27 +101,23 @@ def _scaling(scaling: Scaling) -> list[Figure]:
     figures = [Figure("Scaling", percent(scaling.efficiency), note=note)]
     if scaling.grew:
         part, small, large = scaling.grew
-        figures.append(Figure("Grew most", PARTS[part], note=f"from {duration(small)} to {duration(large)} a step"))
+        figures.append(Figure("Grew most", part.label, note=f"from {duration(small)} to {duration(large)} a step"))
     return figures
 
 
-def _totals(runs: Runs, unit: str) -> Table | None:
-    def per_step(name: str) -> Callable[[Document], float | None]:
-        return lambda run: ratio(dig(run, "counts", name), run.get("steps"))
+def _totals(runs: Runs, unit: Unit) -> Table | None:
+    def fallbacks(run: Summary) -> float | None:
+        return None if run.counts.fallbacks is None else sum(run.counts.fallbacks.values())
 
-    def fallbacks(run: Document) -> float | None:
-        calls = dig(run, "counts", "fallbacks")
-        return None if calls is None else sum(calls.values())
-
-    measures: list[tuple[str, Callable[[Document], float | None], Callable[[float | None], str]]] = [
-        (f"Steady {unit}/s", lambda run: rate(run, "steady", unit), number),
-        (f"Overall {unit}/s", lambda run: rate(run, "global", unit), number),
-        ("Steps", lambda run: run.get("steps"), whole),
-        ("Compiles", lambda run: dig(run, "counts", "compiles"), whole),
-        ("Executions per step", per_step("executions"), number),
-        ("Device reads per step", per_step("device_reads"), number),
+    measures: list[tuple[str, Callable[[Summary], float | None], Callable[[float | None], str]]] = [
+        (f"Steady {unit}/s", lambda run: run.throughput.rate(Basis.STEADY, unit), number),
+        (f"Overall {unit}/s", lambda run: run.throughput.rate(Basis.GLOBAL, unit), number),
+        ("Steps", lambda run: run.steps, whole),
+        ("Compiles", lambda run: run.counts.compiles, whole),
+        ("Executions per step", lambda run: ratio(run.counts.executions, run.steps), number),
+        ("Device reads per step", lambda run: ratio(run.counts.device_reads, run.steps), number),
         ("Fallback calls", fallbacks, whole),
-        ("Peak memory", lambda run: dig(run, "memory", "peak_bytes"), size),
+        ("Peak memory", lambda run: run.memory.peak_bytes, size),
     ]
     values = [(label, measure(runs[0]), measure(runs[1]), write) for label, measure, write in measures]
     rows = [
@@ -129,29 +128,29 @@ def _totals(runs: Runs, unit: str) -> Table | None:
     return Table("", _COLUMNS, rows) if rows else None
 
 
-def _step(runs: Runs, basis: str) -> Section | None:
+def _step(runs: Runs, basis: Basis) -> Section | None:
     sides = []
     for run in runs:
         time = comparison.time_of(run, basis)
-        parts = {PARTS[part]: seconds for part, seconds in parts_per_step(time).items()}
-        step = ratio(time.get("seconds"), time.get("steps"))
+        parts = {part.label: seconds for part, seconds in parts_per_step(time).items()}
+        step = ratio(time.seconds, time.steps)
         sides.append({**parts, "the whole step": step, "collectives, in the traced steps": _collectives(run)})
-    labels = dict.fromkeys([*PARTS.values(), *sides[0]])
+    labels = dict.fromkeys([*(part.label for part in STEP_PARTS), *sides[0]])
     values = [(label, sides[0].get(label), sides[1].get(label)) for label in labels]
     rows = [[label, duration(old), duration(new), _difference(old, new)] for label, old, new in values if old or new]
-    title = "One steady step" if basis == "steady" else "One step, on average over all"
+    title = "One steady step" if basis is Basis.STEADY else "One step, on average over all"
     return Section(title, [Table("", _COLUMNS, rows)]) if rows else None
 
 
-def _collectives(run: Document) -> float | None:
-    return median_known(row.get("collective_seconds") for row in run.get("rank_table") or ())
+def _collectives(run: MergedRun) -> float | None:
+    return median_known(row.collective_seconds for row in run.rank_table)
 
 
-def _findings(title: str, findings: Sequence[Document], run: Document) -> Section | None:
+def _findings(title: str, findings: Sequence[Finding], run: Summary) -> Section | None:
     items = [
         (
-            f"{finding['severity']} {finding['kind']}",
-            joined(finding.get("message"), cost(finding, run.get("seconds")), by="; "),
+            f"{finding.severity} {finding.kind}",
+            joined(finding.message, cost(finding, run.seconds), by="; "),
         )
         for finding in findings
     ]

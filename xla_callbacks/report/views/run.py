@@ -1,22 +1,27 @@
 """The report on a run."""
 
-from xla_callbacks.base.format import Document
-from xla_callbacks.base.text import ABSENT, counted, duration, number, size
-from xla_callbacks.base.windows import ratio
+from collections.abc import Mapping
+
+from msgspec.structs import asdict
+
+from xla_callbacks.base.text import counted, duration, number, size
+from xla_callbacks.measure.windows import ratio
 from xla_callbacks.report.blocks import Breakdown, Facts, Report, Section, Share, Table
-from xla_callbacks.report.figures import dig, is_estimated, sum_known
+from xla_callbacks.report.figures import sum_known
 from xla_callbacks.report.views import overview, ranks, trace
 from xla_callbacks.report.views.findings import card
 from xla_callbacks.report.views.rate_chart import PAUSES, rate_chart
 from xla_callbacks.report.views.words import joined, moment, section, setting_text, step_range, whole
+from xla_callbacks.schema.merged import MergedRun
+from xla_callbacks.schema.names import FigureName, Phase
+from xla_callbacks.schema.run import Counts, Summary, TraceEntry
 
 MOST_TRACES = 20
-_COUNTS = {"compiles": "Compiles", "executions": "Executions", "barriers": "Barriers", "device_reads": "Device reads"}
 
 
-def run_report(run: Document, location: str) -> Report:
+def run_report(run: MergedRun, location: str) -> Report:
     figures = [overview.step_time, overview.device_busy, overview.mfu, overview.memory, overview.overhead]
-    whose = f" on rank {run.get('rank')}" if len(run.get("ranks") or ()) > 1 else ""
+    whose = f" on rank {run.rank}" if len(run.ranks) > 1 else ""
     sections = [
         section("Rate over time", rate_chart(run)),
         section(f"Where the time went{whose}", overview.step_breakdown(run), _wall_time(run)),
@@ -34,108 +39,116 @@ def run_report(run: Document, location: str) -> Report:
         verdict=overview.verdict(run),
         notices=overview.notices(run),
         figures=[*overview.rates(run), *filter(None, (figure(run) for figure in figures))],
-        cards=[card(finding, run.get("seconds")) for finding in run.get("findings") or ()],
+        cards=[card(finding, run.seconds) for finding in run.findings],
         sections=list(filter(None, sections)),
     )
 
 
-def _wall_time(run: Document) -> Breakdown | None:
-    training, steady = dig(run, "time", "seconds"), dig(run, "steady_time", "seconds") or 0
-    if not training:
+def _wall_time(run: Summary) -> Breakdown | None:
+    training, steady = run.time.seconds, run.steady_time.seconds if run.steady_time else 0.0
+    if training <= 0:
         return None
     others = "warm-up and other steps" if steady else "training steps"
     spent = [("steady", "steady steps", steady), ("unsteady", others, max(training - steady, 0))]
-    spent += [(f"pause-{kind}", PAUSES.get(kind, kind), time) for kind, time in (run.get("pauses") or {}).items()]
-    whole_run = sum(seconds or 0 for *_, seconds in spent)
-    shares = [Share(key, label, seconds / whole_run, duration(seconds)) for key, label, seconds in spent if seconds]
+    spent += [(f"pause-{kind}", PAUSES.get(kind, kind), time) for kind, time in run.pauses.items()]
+    whole_run = sum(seconds for *_, seconds in spent if seconds > 0)
+    shares = [Share(key, label, seconds / whole_run, duration(seconds)) for key, label, seconds in spent if seconds > 0]
     return Breakdown(f"The whole run, {duration(whole_run)}", shares)
 
 
-def _counts(run: Document) -> Table | None:
-    counts, later = run.get("counts") or {}, run.get("counts_after_warmup") or {}
-    found = [(label, counts.get(name), later.get(name)) for name, label in _COUNTS.items()]
-    later_calls = later.get("fallbacks")
-    for op, calls in sorted((counts.get("fallbacks") or {}).items(), key=lambda pair: -pair[1]):
-        found.append((f"Fallback: {op}", calls, None if later_calls is None else later_calls.get(op, 0)))
-    if not run.get("steps") or sum_known(count for _, count, _ in found) is None:
-        return None
-    rows = [
-        [label, whole(count), whole(after), number(ratio(after, later.get("steps")))] for label, count, after in found
+def _counts(run: Summary) -> Table | None:
+    counts, later = run.counts, run.counts_after_warmup or Counts()
+    found = [
+        ("Compiles", counts.compiles, later.compiles),
+        ("Executions", counts.executions, later.executions),
+        ("Barriers", counts.barriers, later.barriers),
+        ("Device reads", counts.device_reads, later.device_reads),
     ]
-    covered = f"{counted(later['steps'], 'step')} came after warm-up." if later.get("steps") else "Warm-up never ended."
+    for op, calls in sorted((counts.fallbacks or {}).items(), key=lambda pair: -pair[1]):
+        found.append((f"Fallback: {op}", calls, None if later.fallbacks is None else later.fallbacks.get(op, 0)))
+    if not run.steps or sum_known(count for _, count, _ in found) is None:
+        return None
+    rows = [[label, whole(count), whole(after), number(ratio(after, later.steps))] for label, count, after in found]
+    covered = f"{counted(later.steps, 'step')} came after warm-up." if later.steps else "Warm-up never ended."
     return Table(
         "Training",
         ["", "In all", "After warm-up", "Per step"],
         rows,
-        note=joined(covered, is_estimated(run, "counts") and "These are estimates.", by=" "),
+        note=joined(covered, FigureName.COUNTS in run.estimated and "These are estimates.", by=" "),
     )
 
 
-def _evaluation(run: Document) -> Facts | None:
-    if not (done := run.get("evaluation")):
+def _evaluation(run: Summary) -> Facts | None:
+    if not (done := run.evaluation):
         return None
-    counts = {"runs": "Runs", "batches": "Batches", "compiles": "Compiles", "device_reads": "Device reads"}
-    rate = joined(number(done.get("samples_per_second")), is_estimated(run, "evaluation") and "estimated")
-    speed = [("Time", duration(done.get("seconds"))), ("Samples/s", rate)]
-    return Facts("Evaluation", [*speed, *((label, whole(done.get(name))) for name, label in counts.items())])
+    items = [
+        ("Time", duration(done.seconds)),
+        ("Samples/s", joined(number(done.samples_per_second), FigureName.EVALUATION in run.estimated and "estimated")),
+        ("Runs", whole(done.runs)),
+        ("Batches", whole(done.batches)),
+        ("Compiles", whole(done.compiles)),
+        ("Device reads", whole(done.device_reads)),
+    ]
+    return Facts("Evaluation", items)
 
 
-def _analyses(run: Document) -> list[Section]:
+def _analyses(run: Summary) -> list[Section]:
     """The latest training trace and the latest of evaluation, each as the lowest rank saw it."""
     sections: list[Section] = []
-    analysed = [entry for entry in run.get("traces") or () if entry.get("analysis")]
+    analysed = [(entry, entry.analysis) for entry in run.traces if entry.analysis]
     for evaluating in (False, True):
-        if entries := [entry for entry in analysed if (entry.get("phase") == "eval") == evaluating]:
-            latest = max(entries, key=lambda entry: (entry.get("first_step") or 0, -(entry.get("rank") or 0)))
-            sections += trace.inside_a_run(latest["analysis"], _covered(latest, len(run.get("ranks") or ()) > 1))
+        if found := [pair for pair in analysed if (pair[0].phase is Phase.EVAL) == evaluating]:
+            latest, analysis = max(found, key=lambda pair: (pair[0].first_step, -pair[0].rank))
+            sections += trace.inside_a_run(analysis, _covered(latest, len(run.ranks) > 1))
     return sections
 
 
-def _covered(entry: Document, name_rank: bool) -> str:
-    nouns = ("evaluation batch", "evaluation batches") if entry.get("phase") == "eval" else ("step", "steps")
-    steps = step_range(entry.get("first_step"), entry.get("last_step"), *nouns) or nouns[1]
-    return f"{steps} on rank {entry.get('rank')}" if name_rank else steps
+def _covered(entry: TraceEntry, name_rank: bool) -> str:
+    nouns = ("evaluation batch", "evaluation batches") if entry.phase is Phase.EVAL else ("step", "steps")
+    steps = step_range(entry.first_step, entry.last_step, *nouns)
+    return f"{steps} on rank {entry.rank}" if name_rank else steps
 
 
-def _trace_files(run: Document) -> Table | None:
-    if not (entries := run.get("traces")):
+def _trace_files(run: Summary) -> Table | None:
+    if not (entries := run.traces):
         return None
-    rows = [[_covered(entry, False), whole(entry.get("rank")), entry.get("path") or ABSENT] for entry in entries]
+    rows = [[_covered(entry, False), whole(entry.rank), entry.path] for entry in entries]
     rest = len(rows) - MOST_TRACES
     note = f"And {counted(rest, 'earlier file')}, listed by --json." if rest > 0 else ""
     return Table("", ["Covers", "Rank", "In the run folder"], rows[-MOST_TRACES:], range(3), note)
 
 
-def _epochs(run: Document) -> Table | None:
-    epochs = dig(run, "throughput", "epochs") or []
-    rows = [
-        [whole(e.get("epoch")), whole(e.get("steps")), duration(e.get("seconds")), number(e.get("samples_per_second"))]
-        for e in epochs[-10:]
-    ]
+def _epochs(run: Summary) -> Table | None:
+    epochs = run.throughput.epochs
+    rows = [[whole(e.epoch), whole(e.steps), duration(e.seconds), number(e.samples_per_second)] for e in epochs[-10:]]
     title = "Epochs" if len(rows) == len(epochs) else "The latest epochs"
     return Table(title, ["Epoch", "Steps", "Time", "Samples/s"], rows) if len(rows) > 1 else None
 
 
-def _memory(run: Document) -> Facts | None:
-    labels = {"used": "Device, in use", "peak": "Device, peak", "limit": "Device, limit", "host": "Host process"}
-    known = {label: dig(run, "memory", f"{name}_bytes") for name, label in labels.items()}
+def _memory(run: Summary) -> Facts | None:
+    known = {
+        "Device, in use": run.memory.used_bytes,
+        "Device, peak": run.memory.peak_bytes,
+        "Device, limit": run.memory.limit_bytes,
+        "Host process": run.memory.host_bytes,
+    }
     if sum_known(known.values()) is None:
         return None
     return Facts("Memory", [(label, size(count)) for label, count in known.items()])
 
 
-def _absent(run: Document) -> Facts | None:
-    reasons = [(name, str(reason)) for name, reason in (run.get("absent") or {}).items() if reason and name != "traces"]
-    reasons += [(name, "an estimate") for name in run.get("estimated") or ()]
+def _absent(run: Summary) -> Facts | None:
+    reasons = [(str(name), reason) for name, reason in run.absent.items() if reason and name is not FigureName.TRACES]
+    reasons += [(name, "an estimate") for name in run.estimated]
     return Facts("Figures that are absent or estimated", reasons) if reasons else None
 
 
-def _setup(run: Document) -> list[Facts]:
-    job = {"host": run.get("host"), "started": moment(run.get("started_at")), "status": run.get("status")}
-    groups = {
-        "Settings": run.get("settings"),
-        "Job": job | (run.get("topology") or {}),
-        "Versions": run.get("versions"),
+def _setup(run: Summary) -> list[Facts]:
+    job = {"host": run.host, "started": moment(run.started_at), "status": run.status}
+    groups: dict[str, Mapping[str, object]] = {
+        "Settings": run.settings,
+        "Job": job | asdict(run.topology),
+        "Versions": run.versions,
     }
     return [
         Facts(title, [(name, setting_text(value)) for name, value in group.items() if value is not None])

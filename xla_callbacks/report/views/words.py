@@ -4,7 +4,7 @@ import shlex
 import time
 
 from xla_callbacks.base.text import ABSENT
-from xla_callbacks.report.blocks import Block, Command, Section
+from xla_callbacks.report.blocks import Command, ReportBlock, Section
 
 
 def whole(count: float | None) -> str:
@@ -44,7 +44,7 @@ def report_command(location: str) -> Command:
     return Command("Full report", f"xla-callbacks report {quoted(location)}")
 
 
-def section(title: str, *blocks: Block | None, reference: bool = False) -> Section | None:
+def section(title: str, *blocks: ReportBlock | None, reference: bool = False) -> Section | None:
     """A section of the blocks that exist, unless none does."""
     present = [block for block in blocks if block]
     return Section(title, present, reference) if present else None

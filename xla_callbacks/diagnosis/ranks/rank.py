@@ -1,0 +1,61 @@
+"""One rank's summary, cut down to what comparing ranks needs, since a thousand whole ones would fill a laptop."""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from xla_callbacks.measure.windows import steps_of
+from xla_callbacks.schema.merged import RankRow
+from xla_callbacks.schema.names import Part
+from xla_callbacks.schema.run import PartSeconds, StepTime, Summary, Window
+
+
+class CountsSoFar(NamedTuple):
+    """What a rank had counted by the end of a window. Samples and tokens are scaled to the job, as it wrote them."""
+
+    samples: int | None = 0
+    tokens: int | None = 0
+    steady_samples: int | None = 0
+    compiles: int | None = 0
+    executions: int | None = 0
+
+    def plus(self, window: Window) -> "CountsSoFar":
+        steady_samples = window.steady_samples if window.steady_steps else 0
+        added = window.samples, window.tokens, steady_samples, window.compiles, window.executions
+        return CountsSoFar(*[None if a is None or b is None else a + b for a, b in zip(self, added, strict=True)])
+
+
+class Rank:
+    """A rank's summary without its windows, and the few figures that are kept of them."""
+
+    def __init__(self, number: int, summary: Summary) -> None:
+        windows = summary.throughput.windows
+        _, *reached = accumulate(windows, CountsSoFar.plus, initial=CountsSoFar())
+        self.number, self.steps, self.status = number, summary.steps, summary.status
+        self.summary = replace(summary, throughput=replace(summary.throughput, windows=[]))
+        self.counts_at = {window.last_step: counts for window, counts in zip(windows, reached, strict=True)}
+        self.worst_window = _worst_window(windows)
+
+
+def known_parts(period: StepTime | RankRow) -> PartSeconds:
+    """Its seconds by part. If nothing ran on a device, only the wait for input is known."""
+    return period.parts or ({} if period.input_seconds is None else {Part.INPUT: period.input_seconds})
+
+
+def _worst_window(windows: list[Window]) -> PartSeconds:
+    """By part, the most seconds by which one window exceeded the pace of the others."""
+    steady = [window for window in windows if window.steady_steps == steps_of(window)]
+    # A run that never settled is judged on all its steps.
+    judged = steady if any(window.steady_steps for window in windows) else windows
+    if len(judged) < 2:
+        return {}
+    steps, parts = [steps_of(window) for window in judged], [known_parts(window) for window in judged]
+    worst = {}
+    for part in parts[-1]:
+        seconds = [window.get(part, 0.0) for window in parts]
+        all_seconds, all_steps = sum(seconds), sum(steps)
+        worst[part] = max(
+            s - n * (all_seconds - s) / max(all_steps - n, 1) for s, n in zip(seconds, steps, strict=True)
+        )
+    return worst
