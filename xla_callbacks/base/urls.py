@@ -4,16 +4,16 @@ import os
 import re
 from urllib.parse import unquote
 
+from xla_callbacks.base.secrets import BEFORE_LOGIN, MASK, masked
+
 _LOCAL = "file://"
 _URL = re.compile(r"[A-Za-z][\w+.-]*(://|::)")
 _PROTOCOL = re.compile(r"(?:^|(?<=::))[A-Za-z][\w+.-]*(?=://|::|$)")
-# A password may hold slashes, as AWS's keys do. What precedes the @ in Azure's URLs is a container.
-_USER = re.compile(r"(?<!abfs)(?<!abfss)(?<!az)://([^/:]*:(?!/).*|[^/]*)@", re.DOTALL)
+# A password may hold slashes, as AWS's keys do.
+_USER = re.compile(rf"{BEFORE_LOGIN}([^/:]*:(?!/).*|[^/]*)@", re.DOTALL)
 _QUERY = re.compile(r"\?(.*)", re.DOTALL)
 # Up to the query or the next link of a chain. A password may hold a "?", and an IPv6 host "::".
 _OUTERMOST = re.compile(r".*?://(?:(?:(?!://)[^/])*@)?(?:\[[^]]*]|(?!::)[^?])*", re.DOTALL)
-# In running text a URL has no known end, so this one stops at spaces and slashes.
-_IN_TEXT = re.compile(r"(?<=://)[^/\s@]+(?=@)|(?<=[\w/]\?)\w+=[^\s'\")]+")
 
 
 def is_url(location: str) -> bool:
@@ -48,12 +48,7 @@ def redacted(url: str) -> str:
     """`url` without the user, password and query, any of which can be a credential."""
     if not is_remote(url):
         return url
-    return _QUERY.sub("", _USER.sub("://***@", url))
-
-
-def redacted_in(text: str) -> str:
-    """`text` without the login and query of any URL in it."""
-    return _IN_TEXT.sub("***", text)
+    return _QUERY.sub("", _USER.sub(f"://{MASK}@", url))
 
 
 def reason(error: BaseException, url: str) -> str:
@@ -61,8 +56,8 @@ def reason(error: BaseException, url: str) -> str:
     text = (isinstance(error, OSError) and error.strerror) or f"{type(error).__name__}: {error}"
     text = str(text).replace(url, redacted(url))
     for secret in sorted(_secrets(url), key=len, reverse=True):
-        text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(secret)}(?![A-Za-z0-9])", "***", text)
-    return text.partition("\n")[0][:300]
+        text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(secret)}(?![A-Za-z0-9])", MASK, text)
+    return masked(text).partition("\n")[0][:300]
 
 
 def _secrets(url: str) -> set[str]:
