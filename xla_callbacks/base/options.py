@@ -33,6 +33,9 @@ class Options:
     profiling_every_steps: int | None = _option(
         None, values.whole(1), "start a trace window again every so many steps", unset="off"
     )
+    profiling_max_traces: int = _option(
+        10, values.whole(2), "trace files that a rank keeps: the first and the latest; the others are deleted"
+    )
     profiling_ranks: str | Sequence[int] = _option(
         "hosts", values.ranks, "who traces: hosts (the first process of each), all, or a list of ranks"
     )

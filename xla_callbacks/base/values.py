@@ -9,8 +9,8 @@ from dataclasses import fields
 from typing import Any
 
 from xla_callbacks.base.errors import OptionError, did_you_mean
-from xla_callbacks.base.findings import KINDS
 from xla_callbacks.base.thresholds import Thresholds
+from xla_callbacks.schema.names import Kind
 
 _TRUTHS = dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True) | dict.fromkeys(
     ("0", "false", "f", "no", "n", "off"), False
@@ -78,9 +78,10 @@ def silenced(value: Any) -> tuple[str, ...]:
         items = tuple(str(item) for item in _items(value))
     except TypeError:
         raise ValueError(wanted) from None
+    kinds = [kind.value for kind in Kind]
     for item in items:
-        if item not in KINDS and not _SITE.fullmatch(item):
-            raise OptionError(f"profiling_silence must be {wanted}, and {item!r} is neither{did_you_mean(item, KINDS)}")
+        if item not in kinds and not _SITE.fullmatch(item):
+            raise OptionError(f"profiling_silence must be {wanted}, and {item!r} is neither{did_you_mean(item, kinds)}")
     return items
 
 

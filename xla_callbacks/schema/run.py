@@ -169,6 +169,21 @@ class TraceEntry(Struct, kw_only=True, omit_defaults=True):
     url: str | None = None  # in a merged run
 
 
+class DroppedTraces(Struct, frozen=True):
+    """The traces that were deleted to save space: all between these steps that the summary does not list."""
+
+    count: int
+    first_step: int
+    last_step: int
+
+
+class Heartbeat(Struct, frozen=True):
+    """What `heartbeat.json` holds: a sign of life from a rank whose summary has nothing new."""
+
+    updated_at: float
+    every_seconds: float
+
+
 class Overhead(Struct):
     """The profiler's own time in the training thread."""
 
@@ -211,6 +226,7 @@ class Summary(Struct, kw_only=True):
     memory: Memory = Memory()
     findings: list[Finding] = field(default_factory=list)
     traces: list[TraceEntry] = field(default_factory=list)
+    dropped_traces: DroppedTraces | None = None
     overhead: Overhead = field(default_factory=Overhead)
     estimated: list[FigureName] = field(default_factory=list)
     absent: dict[FigureName, str] = field(default_factory=dict)  # why

@@ -1,8 +1,8 @@
 """How several runs share one folder without destroying anything."""
 
 import itertools
-import json
 
+from xla_callbacks.schema.codec import parsed
 from xla_callbacks.storage import layout
 from xla_callbacks.storage.stores import Store
 
@@ -43,6 +43,6 @@ def _set_aside(store: Store) -> None:
 def _attempt_at_top(store: Store) -> int:
     """0 if the summary is not ours or not readable; it is kept all the same."""
     try:
-        return int(json.loads(store.read(layout.SUMMARY))["attempt"])
-    except (FileNotFoundError, IsADirectoryError, ValueError, LookupError, TypeError):
+        return int(parsed(store.read(layout.SUMMARY))["attempt"])
+    except (FileNotFoundError, IsADirectoryError, ValueError, LookupError, TypeError, RecursionError):
         return 0

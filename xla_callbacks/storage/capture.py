@@ -1,16 +1,16 @@
 """Asking a running job for a trace, through its run folder."""
 
 import contextlib
-import json
 import math
 import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
 
-from xla_callbacks.base.format import Document
-from xla_callbacks.base.windows import steps_of
+from msgspec import Struct, field
+
+from xla_callbacks.schema.codec import checked, encoded, parsed
+from xla_callbacks.schema.names import Part
+from xla_callbacks.schema.run import Summary, Window
 from xla_callbacks.storage import layout
-from xla_callbacks.storage.encoding import encoded
 from xla_callbacks.storage.stores import Store
 
 # How often a job looks for a request.
@@ -22,9 +22,10 @@ CLOCK_MARGIN_SECONDS = 10.0
 LATE_STEPS = 3  # a window is closed once the device has caught up, and by then the host is a few steps on
 
 
-@dataclass(frozen=True)
-class CaptureRequest:
-    first_step: int  # the trainer's label
+class CaptureRequest(Struct, frozen=True):
+    """What `capture.json` holds."""
+
+    first_step: int  # as the trainer numbers it
     steps: int
     id: str = field(default_factory=lambda: os.urandom(8).hex())
     expires_at: float = 0.0  # when the asker gives up, on its own clock; only other askers look at it
@@ -32,15 +33,15 @@ class CaptureRequest:
 
 def read_request(store: Store) -> CaptureRequest | None:
     try:
-        found = json.loads(store.read(layout.CAPTURE))
-        request = CaptureRequest(int(found["first_step"]), int(found["steps"]), found["id"], float(found["expires_at"]))
-    except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError, OverflowError):
+        found = parsed(store.read(layout.CAPTURE))
+        request = checked(found, CaptureRequest)
+    except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
         return None
-    return request if request.steps > 0 else None
+    return request if request.steps > 0 and "id" in found else None  # without an id it would be new at every look
 
 
 def post(store: Store, request: CaptureRequest) -> None:
-    store.write(layout.CAPTURE, encoded(asdict(request)))
+    store.write(layout.CAPTURE, encoded(request))
 
 
 def withdraw(store: Store, request: CaptureRequest) -> None:
@@ -49,8 +50,8 @@ def withdraw(store: Store, request: CaptureRequest) -> None:
             store.remove(layout.CAPTURE)
 
 
-class Inbox:
-    """Hands over each new request once.
+class RequestPoller:
+    """Looks for capture requests, and hands over each new one once.
 
     Hosts' clocks differ, so age cannot tell a stale request. Whatever lies there at the first look was meant for an
     earlier run: this one has not shown its summary yet.
@@ -73,25 +74,29 @@ class Inbox:
             self._deliver(request)
 
 
-def first_step_for(summary: Document, *, poll_seconds: float, now: float) -> tuple[int, float] | None:
+def first_step_for(summary: Summary, *, poll_seconds: float, now: float) -> tuple[int, float] | None:
     """A step that no rank can reach before it has seen a request made now, and the seconds that a step takes.
 
     None until a window has ended, since the pace is unknown.
     """
-    windows = summary["throughput"].get("windows")
+    windows = summary.throughput.windows
     if not windows:
         return None
     last = windows[-1]
-    window_steps = max(map(steps_of, windows[-2:]))
-    running = last["seconds"] - ((last.get("parts") or {}).get("compile") or 0.0)
-    steady_rate = summary["throughput"].get("steady_steps_per_second")
-    step_seconds = running / steps_of(last)
+    window_steps = max(map(_steps_of, windows[-2:]))
+    running = last.seconds - (last.parts or {}).get(Part.COMPILE, 0.0)
+    steady_rate = summary.throughput.steady_steps_per_second
+    step_seconds = running / _steps_of(last)
     step_seconds = max(min(step_seconds, 1 / steady_rate) if steady_rate else step_seconds, 1e-6)
     # The job is up to a window past its summary. In a long window the clock says more, even if it is somewhat off.
     unseen = window_steps * step_seconds
-    age = now - ((summary.get("started_at") or now) + (last.get("start_seconds") or 0.0) + last["seconds"])
+    age = now - ((summary.started_at or now) + (last.start_seconds or 0.0) + last.seconds)
     if age >= 0:
         unseen = min(unseen, age + CLOCK_MARGIN_SECONDS)
     # News takes a poll to come here and a poll to go back, and the pace may yet pick up.
     ahead = unseen + 1.5 * (_LAG_POLLS * LOCAL_POLL_SECONDS + 2 * poll_seconds)
-    return last["last_step"] + math.ceil(ahead / step_seconds) + LATE_STEPS, step_seconds
+    return last.last_step + math.ceil(ahead / step_seconds) + LATE_STEPS, step_seconds
+
+
+def _steps_of(window: Window) -> int:
+    return max(window.steps or window.last_step - window.first_step + 1, 1)

@@ -27,6 +27,18 @@ def windows_file(attempt: int, rank: int, number: int) -> str:
     return f"{rank_folder(attempt, rank)}/windows-{number:06d}.jsonl"
 
 
+def heartbeat_file(attempt: int, rank: int) -> str:
+    return f"{rank_folder(attempt, rank)}/heartbeat.json"
+
+
+def is_windows_file(relative: str) -> bool:
+    return relative.endswith(".jsonl")
+
+
+def is_trace(relative: str) -> bool:
+    return relative.endswith(".xplane.pb")
+
+
 def earlier_folder(attempt: int) -> str:
     return f"earlier/attempt-{attempt:03d}"
 

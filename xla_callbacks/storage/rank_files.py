@@ -1,100 +1,122 @@
-"""What one rank keeps in the run folder: its window records, traces, summary and page."""
+"""What one rank keeps in the run folder: its window records, traces, summary, page and heartbeat."""
 
 import itertools
-from collections.abc import Callable
+import time
 
-from xla_callbacks.base.faults import Faults
-from xla_callbacks.base.format import Document
+from msgspec.structs import replace
+
+from xla_callbacks.base.secrets import masked_document, masked_summary
+from xla_callbacks.schema.codec import encoded
+from xla_callbacks.schema.names import Phase
+from xla_callbacks.schema.run import DroppedTraces, Heartbeat, Summary, TraceEntry, Window
+from xla_callbacks.schema.trace import TraceAnalysis
 from xla_callbacks.storage import layout
 from xla_callbacks.storage.capture import CaptureRequest
-from xla_callbacks.storage.encoding import SummaryEncoder, encoded
-from xla_callbacks.storage.outlet import Outlet
+from xla_callbacks.storage.outbox import Outbox
 
-# A summary lists the first trace and the latest ones. The files of the others stay.
-MAX_TRACES = 100
-MAX_ANALYSES = 10
+MAX_ANALYSES = 10  # in a summary: the first and the latest
+HEARTBEAT_SECONDS = 30.0
 
 
 class RankFiles:
-    """`stamp` and `set_analysis` are for any thread. The rest is for the one that holds the outlet's lock."""
+    """Turns records into files, and puts those into an outbox. The `put_` methods need the outbox's lock."""
 
-    def __init__(
-        self,
-        url: str,
-        *,
-        rank: int,
-        host: str,
-        main: bool,
-        faults: Faults,
-        on_capture: Callable[[CaptureRequest], None],
-    ) -> None:
-        self.outlet = Outlet(url, rank=rank, main=main, faults=faults, on_capture=on_capture, on_renumber=self._restamp)
-        self._rank, self._host, self._main = rank, host, main
+    def __init__(self, outbox: Outbox, *, rank: int, host: str, main: bool, traces_kept: int) -> None:
+        self._outbox, self._rank, self._host, self._main, self._traces_kept = outbox, rank, host, main, traces_kept
         self._file_number = 1
-        self._lines: list[bytes] = []  # of the current file, so that it can be written again
-        self._lines_saved = 0
-        self._summary: Document | None = None
-        self._encoder = SummaryEncoder()
-        # Other threads read these two, so they are replaced and never changed.
-        self._traces: tuple[Document, ...] = ()
-        self._analyses: dict[str, Document] = {}
+        self._lines: list[bytes] = []  # of the current file of windows
+        self._summary: Summary | None = None  # the latest, and its file's content
+        self._summary_content = b""
+        self._updated = time.monotonic()
+        self.awaited: CaptureRequest | None = None  # the request that no trace has answered yet
+        self._captured: TraceEntry | None = None  # the answer to the latest request
+        # Other threads read these, so they are replaced and never changed. Their paths have attempt number 0.
+        self._traces: tuple[TraceEntry, ...] = ()
+        self._analyses: dict[str, TraceAnalysis] = {}
+        self.dropped: DroppedTraces | None = None
 
-    def stamp(self, document: Document) -> Document:
-        attempt, analyses = self.outlet.attempt, self._analyses
-        traces = []
-        for trace in self._traces:
-            entry = trace | {"path": layout.renumbered(trace["path"], attempt)}
-            if analysis := analyses.get(layout.renumbered(trace["path"], 0)):
-                entry["analysis"] = analysis
-            if self.outlet.holds(entry["path"]):
-                traces.append(entry)
-        return document | {"attempt": attempt, "traces": traces}
+    def traces(self) -> list[TraceEntry]:
+        analyses = self._analyses
+        entries = (replace(each, path=self._path(each), analysis=analyses.get(each.path)) for each in self._traces)
+        return [entry for entry in entries if entry.path in self._outbox.files]
 
-    def set_analysis(self, relative: str, analysis: Document) -> None:
-        analyses = self._analyses | {layout.renumbered(relative, 0): analysis}
-        self._analyses = dict(_first_and_latest(tuple(analyses.items()), MAX_ANALYSES))
+    def stamp(self, summary: Summary) -> Summary:
+        summary = masked_summary(replace(summary, traces=[]))  # an analysis is large, and is masked once
+        return replace(summary, attempt=self._outbox.attempt, traces=self.traces(), dropped_traces=self.dropped)
 
-    def add_window(self, record: Document) -> None:
-        if len(self._lines) == layout.WINDOWS_PER_FILE:
-            try:
-                self.save_windows()
-            finally:  # memory stays bounded even if nothing can be written
-                self._file_number, self._lines, self._lines_saved = self._file_number + 1, [], 0
-        self._lines.append(encoded(record))
+    def set_analysis(self, relative: str, analysis: TraceAnalysis) -> None:
+        analyses = list((self._analyses | {layout.renumbered(relative, 0): masked_document(analysis)}).items())
+        self._analyses = dict(analyses[:1] + analyses[1:][1 - MAX_ANALYSES :])
 
-    def save_windows(self) -> None:
-        relative = layout.windows_file(self.outlet.attempt, self._rank, self._file_number)
-        saved, self._lines_saved = self._lines_saved, 0  # after a failure, nothing on disk is trusted
-        fresh = b"".join(self._lines[saved:])
-        intact = saved > 0 and (self.outlet.append(relative, fresh) if fresh else self.outlet.holds(relative))
-        if self._lines and not intact:
-            self.outlet.write(relative, b"".join(self._lines))
-        self._lines_saved = len(self._lines)
+    def put_windows(self, windows: list[Window]) -> None:
+        for window in windows:
+            if len(self._lines) == layout.WINDOWS_PER_FILE:
+                self._put_lines()
+                self._file_number, self._lines = self._file_number + 1, []
+            self._lines.append(encoded(window))
+        if windows:
+            self._put_lines()
 
-    def write_trace(self, data: bytes, first_step: int, last_step: int, phase: str) -> None:
-        session = layout.trace_session(self.outlet.attempt, first_step, last_step, phase)
-        suffixes = itertools.chain([""], (f"_{again}" for again in itertools.count(2)))  # labels can come twice
+    def put_trace(self, data: bytes, first_step: int, last_step: int, phase: Phase) -> None:
+        session, taken = layout.trace_session(0, first_step, last_step, phase), {each.path for each in self._traces}
+        suffixes = itertools.chain([""], (f"_{again}" for again in itertools.count(2)))  # steps can come twice
         paths = (f"{session}{suffix}/{layout.trace_name(self._host, self._rank)}" for suffix in suffixes)
-        path = next(path for path in paths if not self.outlet.holds(path))
-        self.outlet.write(path, data)
-        entry = {"first_step": first_step, "last_step": last_step, "rank": self._rank, "phase": phase, "path": path}
-        self._traces = _first_and_latest((*self._traces, entry), MAX_TRACES)
+        path = next(path for path in paths if path not in taken)
+        entry = TraceEntry(first_step=first_step, last_step=last_step, rank=self._rank, phase=phase, path=path)
+        if (request := self.awaited) and phase is Phase.TRAIN and first_step >= request.first_step:
+            self._captured = entry
+            if last_step - first_step + 1 >= request.steps:  # else it was cut short, and a whole one may follow
+                self.awaited = None
+        self._outbox.put(self._path(entry), data)
+        self._traces = tuple(each for each in (*self._traces, entry) if self._path(each) in self._outbox.files)
+        self._drop_old_traces()
 
-    def write_summary(self, summary: Document) -> None:
-        self._summary = summary
-        data = self._encoder.encoded(self.stamp(summary))
-        self.outlet.write(layout.rank_summary(self.outlet.attempt, self._rank), data)
+    def put_summary(self, summary: Summary) -> None:
+        """One that differs from the last only in its time is left to the heartbeat."""
+        summary, last = self.stamp(summary), self._summary
+        is_idle = last is not None and last.steps == summary.steps
+        if not (last and is_idle and encoded(replace(summary, updated_at=last.updated_at)) == self._summary_content):
+            self._put_stamped(summary)
+
+    def put_page(self, html: str) -> None:
         if self._main:
-            self.outlet.write(layout.SUMMARY, data)
+            self._outbox.put(layout.PAGE, html.encode(errors="backslashreplace"))
 
-    def write_page(self, html: str) -> None:
+    def put_heartbeat_if_due(self) -> None:
+        if self._summary and time.monotonic() - self._updated >= HEARTBEAT_SECONDS:
+            self._updated = time.monotonic()
+            beat = Heartbeat(updated_at=time.time(), every_seconds=HEARTBEAT_SECONDS)
+            self._outbox.put(layout.heartbeat_file(self._outbox.attempt, self._rank), encoded(beat))
+
+    def put_again(self) -> None:
+        """For a new attempt number, or a new place that lacks them."""
+        if self._lines:
+            self._put_lines()
+        if self._summary:
+            self._put_stamped(self.stamp(self._summary))
+
+    def _put_stamped(self, summary: Summary) -> None:
+        self._summary, self._summary_content, self._updated = summary, encoded(summary), time.monotonic()
+        self._outbox.put(layout.rank_summary(summary.attempt, self._rank), self._summary_content)
         if self._main:
-            self.outlet.write(layout.PAGE, html.encode(errors="backslashreplace"))
+            self._outbox.put(layout.SUMMARY, self._summary_content)
 
-    def _restamp(self) -> None:
-        if self._summary is not None:
-            self.write_summary(self._summary)
+    def _put_lines(self) -> None:
+        relative = layout.windows_file(self._outbox.attempt, self._rank, self._file_number)
+        self._outbox.put(relative, b"".join(self._lines))
 
+    def _drop_old_traces(self) -> None:
+        firsts = {each.phase: each for each in reversed(self._traces)}.values()
+        spared = [*firsts, self._traces[-1], self._captured]
+        surplus = max(len(self._traces) - self._traces_kept, 0)
+        for old in [each for each in self._traces if each not in spared][:surplus]:
+            self._traces = tuple(each for each in self._traces if each is not old)
+            self._analyses = {path: each for path, each in self._analyses.items() if path != old.path}
+            self._outbox.discard(self._path(old))
+            before = self.dropped or DroppedTraces(0, old.first_step, old.last_step)
+            self.dropped = DroppedTraces(
+                before.count + 1, min(before.first_step, old.first_step), max(before.last_step, old.last_step)
+            )
 
-def _first_and_latest(items: tuple, most: int) -> tuple:
-    return items if len(items) <= most else items[:1] + items[1 - most :]
+    def _path(self, trace: TraceEntry) -> str:
+        return layout.renumbered(trace.path, self._outbox.attempt)

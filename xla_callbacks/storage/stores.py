@@ -1,10 +1,12 @@
 """A folder on a disk or in a bucket, behind the few operations that a run folder needs."""
 
 import contextlib
+import logging
 import os
 import shutil
 import threading
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
@@ -19,8 +21,25 @@ if hasattr(os, "register_at_fork"):
         before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release
     )
 
+# Some clients log a traceback for every request that fails, where we give one warning. Their loggers serve the user's
+# own requests too, so only records that are made on behalf of ours are dropped. A coroutine inherits this variable.
+_is_our_request = ContextVar("is_our_request", default=False)
+_CLIENT_LOGGERS = (
+    "gcsfs",
+    "gcsfs.credentials",
+    "s3fs",
+    "aiobotocore.credentials",
+    "google.auth.compute_engine._metadata",
+)
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    return record.levelno <= logging.DEBUG or not _is_our_request.get()
+
 
 class Store(Protocol):
+    """A folder. Paths are relative to it."""
+
     url: str
 
     def locate(self, relative: str = "") -> str:
@@ -47,7 +66,7 @@ class Store(Protocol):
         """Replace a file so that a reader sees all of it or none."""
 
     def upload(self, source: str, relative: str) -> None:
-        """The same, from a local file."""
+        """The same, from a local file that does not change meanwhile."""
 
     def move(self, relative: str, target: str) -> None: ...
 
@@ -63,6 +82,8 @@ def open_store(url: str) -> Store:
 
 
 class LocalStore:
+    """A folder on a disk."""
+
     def __init__(self, url: str) -> None:
         self.url = urls.local_path(url)
         with contextlib.suppress(OSError):  # the working directory may be gone, which the first write will report
@@ -122,6 +143,9 @@ class LocalStore:
 
     def remove(self, relative: str) -> None:
         os.remove(self.locate(relative))
+        if folder := os.path.dirname(relative):
+            with contextlib.suppress(OSError):  # it goes only if it is empty; xprof would list it as a session
+                os.rmdir(self.locate(folder))
 
     def claim(self, relative: str) -> bool:
         folder = Path(self.locate(relative))
@@ -150,6 +174,8 @@ class LocalStore:
 
 
 class RemoteStore:
+    """A folder at an fsspec URL."""
+
     def __init__(self, url: str) -> None:
         self.url = url
 
@@ -161,15 +187,16 @@ class RemoteStore:
             for protocol in urls.protocols(self.url):
                 with contextlib.suppress(ValueError):  # not a protocol; if that matters, the next call says so
                     fsspec.get_filesystem_class(protocol)
+        for name in _CLIENT_LOGGERS:
+            logging.getLogger(name).addFilter(_is_worth_logging)
         # A client of our own, so that we neither trust nor clear the listings that the user's has cached.
-        filesystem, root = fsspec.core.url_to_fs(self.url, skip_instance_cache=True)
+        filesystem, root = _quietly(fsspec.core.url_to_fs, self.url, skip_instance_cache=True)
         return filesystem, root.rstrip("/")
 
-    @property
-    def _fs(self) -> Any:
+    def _ask(self, method: str, *arguments: Any, **keywords: Any) -> Any:
         filesystem = self._opened[0]
         filesystem.invalidate_cache()  # other hosts write here too
-        return filesystem
+        return _quietly(getattr(filesystem, method), *arguments, **keywords)
 
     def _path(self, relative: str) -> str:
         return f"{self._opened[1]}/{relative}".rstrip("/")
@@ -179,56 +206,55 @@ class RemoteStore:
 
     def exists(self, relative: str) -> bool:
         try:
-            self._fs.info(self._path(relative))  # not `exists`, which calls every failure a missing file
+            self._ask("info", self._path(relative))  # not `exists`, which calls every failure a missing file
         except FileNotFoundError:
             return False
         return True
 
     def is_folder(self) -> bool:
-        return self._fs.info(self._path(""))["type"] == "directory"
+        return self._ask("info", self._path(""))["type"] == "directory"
 
     def names(self, relative: str) -> list[str]:
         try:
-            return [path.rstrip("/").rpartition("/")[2] for path in self._fs.ls(self._path(relative), detail=False)]
+            return [path.rstrip("/").rpartition("/")[2] for path in self._ask("ls", self._path(relative), detail=False)]
         except FileNotFoundError:
             return []
 
     def files(self, relative: str) -> list[str]:
         top = self._path(relative)
-        return [relative + path.partition(top)[2] for path in self._fs.find(top)]
+        return [relative + path.partition(top)[2] for path in self._ask("find", top)]
 
     def read(self, relative: str) -> bytes:
-        return self._fs.cat_file(self._path(relative))
+        return self._ask("cat_file", self._path(relative))
 
     def head(self, relative: str, size: int) -> bytes:
-        return self._fs.cat_file(self._path(relative), start=0, end=size)
+        return self._ask("cat_file", self._path(relative), start=0, end=size)
 
     def read_many(self, relatives: Sequence[str]) -> list[bytes | Exception]:
-        if not relatives or not self._fs.async_impl:
+        if not relatives or not self._opened[0].async_impl:
             return [_or_error(self.read, relative) for relative in relatives]
         whole = [None] * len(relatives)  # unlike `cat`, this does not take a bracket in a name for a pattern
-        return self._fs.cat_ranges([self._path(relative) for relative in relatives], whole, whole, on_error="return")
+        return self._ask(
+            "cat_ranges", [self._path(relative) for relative in relatives], whole, whole, on_error="return"
+        )
 
     def write(self, relative: str, data: bytes) -> None:
-        self._fs.pipe_file(self._prepared(relative), data)
+        self._ask("pipe_file", self._prepared(relative), data)
 
     def upload(self, source: str, relative: str) -> None:
-        if relative.endswith(".pb"):
-            self._fs.put_file(source, self._prepared(relative))
-        else:  # it may change meanwhile, and a client that measures it first would send a torn copy
-            self.write(relative, Path(source).read_bytes())
+        self._ask("put_file", source, self._prepared(relative))
 
     def move(self, relative: str, target: str) -> None:
         self.write(target, self.read(relative))
         self.remove(relative)
 
     def remove(self, relative: str) -> None:
-        self._fs.rm_file(self._path(relative))
+        self._ask("rm_file", self._path(relative))
 
     def claim(self, relative: str) -> bool:
         marker = f"{relative}/claimed"
         try:
-            self._fs.pipe_file(self._prepared(marker), b"", mode="create")
+            self._ask("pipe_file", self._prepared(marker), b"", mode="create")
         except FileExistsError:
             return False
         except Exception:  # not every client or server has exclusive writes
@@ -239,9 +265,17 @@ class RemoteStore:
 
     def _prepared(self, relative: str) -> str:
         path = self._path(relative)
-        if not self._fs.async_impl:  # those are object stores, with no folders, where this would make a bucket
-            self._fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+        if not self._opened[0].async_impl:  # those are object stores, with no folders, where this would make a bucket
+            self._ask("makedirs", path.rpartition("/")[0], exist_ok=True)
         return path
+
+
+def _quietly(call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    before = _is_our_request.set(True)
+    try:
+        return call(*arguments, **keywords)
+    finally:
+        _is_our_request.reset(before)
 
 
 def _write(path: str, data: bytes, flags: int) -> None:

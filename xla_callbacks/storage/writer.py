@@ -1,21 +1,39 @@
-"""The training loop's side of a run folder: it hands things over, and a thread of ours does the waiting."""
+"""The training loop's side of a run folder.
 
+    training -> RunWriter's thread -> RankFiles -> Outbox (memory, or a spool) -> Sender's thread -> run folder
+
+Training only hands things over. The first thread makes files of them, and goes on when the run folder hangs.
+"""
+
+import contextlib
+import logging
 import os
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 
 from xla_callbacks.base.faults import Faults
-from xla_callbacks.base.format import Document
-from xla_callbacks.storage import capture
+from xla_callbacks.schema.names import Phase
+from xla_callbacks.schema.run import Summary, TraceEntry, Window
+from xla_callbacks.schema.trace import TraceAnalysis
+from xla_callbacks.storage import capture, layout
 from xla_callbacks.storage.capture import CaptureRequest
-from xla_callbacks.storage.doorbell import Doorbell, Reply
+from xla_callbacks.storage.outbox import Outbox
 from xla_callbacks.storage.rank_files import RankFiles
+from xla_callbacks.storage.sender import SLOWEST_BYTES_PER_SECOND, Sender
+from xla_callbacks.storage.worker import Worker
 
-TIME_SHARE = 0.001  # of the run, for writing summaries, which are never more than two ticks apart
-# What may wait in memory while a disk hangs.
+# How long a request may go unanswered before storage counts as hung. Clients retry for long before they give a reason.
+SILENT_SECONDS_IN_TRAINING = 60.0
+SILENT_SECONDS_AT_THE_END = 10.0
+# How long the end of a run waits for storage that does answer. Large files add the time of a slow upload.
+END_SECONDS = 20.0
+LONGEST_END_SECONDS = 300.0
+HURRIED_SECONDS = 5.0
+_SPOOL_SECONDS = 1.0  # the share of a wait that is kept for the spool, in case the folder has not answered
+
+# What may wait in memory while even the temporary folder hangs.
 MAX_WAITING_WINDOWS = 100_000
 MAX_WAITING_FILES = 32
 
@@ -23,8 +41,8 @@ MAX_WAITING_FILES = 32
 class RunWriter:
     """Writes one rank's part of a run folder.
 
-    No method raises, and only `flush` and `close` wait. None takes a lock, so a signal handler may call any of them.
-    The callbacks run in threads of ours. In a forked child nothing is written.
+    No method raises, and only `wait_for_local_copy`, `flush` and `close` wait. None takes a lock, so a signal handler
+    may call any of them. The callbacks run in threads of ours. In a forked child nothing is written.
     """
 
     def __init__(
@@ -35,173 +53,219 @@ class RunWriter:
         host: str,
         main: bool,
         faults: Faults,
-        summarise: Callable[[], Document],
+        summarise: Callable[[], Summary],
         on_capture: Callable[[CaptureRequest], None],
-        on_tick: Callable[[], None],
+        traces_kept: int,
     ) -> None:
-        self._faults, self._summarise, self._on_capture, self._on_tick = faults, summarise, on_capture, on_tick
-        self._files = RankFiles(
-            os.fspath(url), rank=rank, host=host, main=main, faults=faults, on_capture=self._deliver
+        self._faults, self._summarise, self._on_capture, self._traces_kept = faults, summarise, on_capture, traces_kept
+        self._outbox = Outbox(rank)
+        self._files = RankFiles(self._outbox, rank=rank, host=host, main=main, traces_kept=traces_kept)
+        self._sender = Sender(
+            os.fspath(url),
+            self._outbox,
+            rank=rank,
+            main=main,
+            faults=faults,
+            put_again=self._files.put_again,
+            on_capture=self._pass_on,
         )
-        self._outlet = self._files.outlet
-        self._windows: deque[Document] = deque(maxlen=MAX_WAITING_WINDOWS)
-        self._writes: deque[Callable[[], None]] = deque()
-        self._stale = self._urgent = self._closing = False
-        self._saved = True  # whether the latest write worked
-        self._due = 0.0  # no summary before this, unless it is urgent
-        self._bell = Doorbell()
+        self._worker = Worker("writer", self._round, faults)
+        self._windows: deque[Window] = deque(maxlen=MAX_WAITING_WINDOWS)
+        self._puts: deque[Callable[[], None]] = deque()
+        self._stale = self._told_of_drops = False
+        self._due = 0.0  # no files are made before this; 0 if they are urgent
+        self._silent_since: float | None = None  # when the folder was first seen to be overdue
         self._pid = os.getpid()
-        self._start()
+        self._closed = True
+        self.reopen()
 
     @property
     def location(self) -> str:
-        """Where the user finds the files: the run folder, or the local copy while that fails."""
-        return self._outlet.location
+        """Where the user finds the files: the run folder, or the spool while that fails."""
+        spool = self._outbox.spool
+        return (spool if spool and self._sender.trouble else self._sender.folder).locate()
 
-    def add_window(self, record: Document) -> None:
-        """It is written with the next summary, or within two seconds. The record must not change afterwards."""
-        self._windows.append(record)
+    @property
+    def traces(self) -> list[TraceEntry]:
+        """Those that are kept. One that was just added is listed after `wait_for_local_copy` at the latest."""
+        return self._files.traces()
+
+    def add_window(self, window: Window) -> None:
+        """It is written with the next summary, or within two seconds."""
+        self._windows.append(window)
 
     def changed(self, urgent: bool = False) -> None:
-        """The summary is out of date."""
+        """The summary is out of date. It is written within two seconds, or at once if that is `urgent`."""
         self._stale = True
         if urgent:
-            self._urgent = True
-        if (urgent or time.monotonic() >= self._due) and self._is_open():
-            self._bell.ring()
+            self._due = 0.0
+        if time.monotonic() >= self._due:
+            self._worker.wake()
 
-    def add_trace(self, data: bytes, *, first_step: int, last_step: int, phase: str) -> None:
-        self._write_soon(partial(self._files.write_trace, data, first_step, last_step, phase))
+    def add_trace(self, data: bytes, *, first_step: int, last_step: int, phase: Phase) -> None:
+        self._put_soon(partial(self._files.put_trace, data, first_step, last_step, phase))
 
     def add_page(self, html: str) -> None:
-        self._write_soon(partial(self._files.write_page, html))
+        self._put_soon(partial(self._files.put_page, html))
 
-    def set_analysis(self, relative_path: str, analysis: Document) -> None:
-        self._files.set_analysis(relative_path, analysis)
+    def set_analysis(self, path: str, analysis: TraceAnalysis) -> None:
+        self._files.set_analysis(path, analysis)
         self.changed()
 
-    def stamp(self, document: Document) -> Document:
-        """A copy with `attempt`, which is 1 until the folder has answered, and the `traces` written so far."""
-        return self._files.stamp(document)
+    def stamp(self, summary: Summary) -> Summary:
+        """A copy without secrets, with the traces, and with `attempt`, which is 1 until the folder has answered."""
+        return self._files.stamp(summary)
 
     def local_path(self, relative: str) -> str:
-        """A copy of a written file that can be read until `close`."""
-        return self._outlet.local_path(relative)
+        """Where a file can be read between `wait_for_local_copy` and `close`, unless it is only in hung storage."""
+        return (self._outbox.spool or self._sender.folder).locate(layout.renumbered(relative, self._outbox.attempt))
+
+    def wait_for_local_copy(self) -> bool:
+        """Whether all that was handed over is on a local disk. This never waits for a bucket."""
+        deadline = time.monotonic() + self._seconds_to_end()
+        if not self._make_files(deadline):
+            return False
+        if self._sender.is_local and not self._outbox.spool:
+            self._wait_for_folder(time.monotonic() + self._seconds_to_end())
+        return self._outbox.is_on_disk()
 
     def flush(self, timeout: float) -> bool:
         """Whether all that was handed over has reached the run folder itself."""
-        if not self._is_ours():
-            return False
-        if not self._closing:
-            return self._bell.ask(timeout)
-        self._bell.ring()  # a signal may have come in the middle of `close`
-        self._thread.join(max(timeout, 0.0))
-        return self._saved and not (self._thread.is_alive() or self._outlet.is_behind)
+        deadline = time.monotonic() + timeout
+        return self._make_files(deadline) and self._wait_for_folder(deadline)
 
-    def close(self, timeout: float) -> None:
+    def close(self, *, hurried: bool) -> None:
+        """Waits for the run folder for a limited time. What has not arrived by then stays in the spool."""
         if not self._is_open():
             return
-        self._closing = True
-        self._bell.ring()
-        if threading.current_thread() is not self._thread:
-            self._thread.join(max(timeout, 0.0))
-            if self._thread.is_alive():
-                self._outlet.give_up()
-
-    def _is_ours(self) -> bool:
-        """A forked child has this object but not its thread."""
-        return os.getpid() == self._pid and self._thread.ident is not None
+        began = time.monotonic()
+        if not self._make_files(began + (HURRIED_SECONDS if hurried else self._seconds_to_end())):
+            self._faults.warn("storage", f"the last files for {self.location} were not written in time.")
+            self._sender.seconds_waited_in_vain = SILENT_SECONDS_AT_THE_END
+        deadline = began + (HURRIED_SECONDS if hurried else self._seconds_to_end())
+        arrived = self._wait_for_folder(deadline)
+        self._closed = True
+        self._worker.stop()
+        _wait(self._worker.has_stopped, time.monotonic() + _SPOOL_SECONDS)
+        if arrived:  # the sender has only the spool left to remove
+            _wait(self._sender.worker.has_stopped, min(deadline, time.monotonic() + HURRIED_SECONDS))
 
     def reopen(self) -> None:
-        """Go on with the same attempt after `close`, unless that left the thread stuck in storage."""
-        if self._closing and not self._thread.is_alive():
-            self._closing = False
-            self._start()
-
-    def _start(self) -> None:
-        self._thread = threading.Thread(target=self._run, name="xla-callbacks-writer", daemon=True)
-        with self._faults.guard("storage"):
-            self._thread.start()
+        """Go on with the same attempt after `close`."""
+        if self._closed and os.getpid() == self._pid:
+            self._closed = False
+            self._worker.start()
+            self._sender.worker.start()
 
     def _is_open(self) -> bool:
-        return not self._closing and self._is_ours()
+        """A forked child has this object but not its threads."""
+        return not self._closed and os.getpid() == self._pid
 
-    def _write_soon(self, write: Callable[[], None]) -> None:
-        if len(self._writes) >= MAX_WAITING_FILES:
+    def _put_soon(self, put: Callable[[], None]) -> None:
+        if len(self._puts) >= MAX_WAITING_FILES:
             self._faults.warn("trace files", f"{self.location} does not keep up, so traces are being dropped.")
         elif self._is_open():
-            self._writes.append(write)
+            self._puts.append(put)
             self.changed(urgent=True)
 
-    def _run(self) -> None:
-        with self._faults.guard("storage"):
-            self._try(self._outlet.prepare)
-            self._serve()
-            self._outlet.close()
+    def _seconds_to_end(self) -> float:
+        if self._sender.seconds_waited_in_vain >= SILENT_SECONDS_AT_THE_END:
+            return HURRIED_SECONDS  # for the spool alone
+        return min(END_SECONDS + self._outbox.unsent_bytes() / SLOWEST_BYTES_PER_SECOND, LONGEST_END_SECONDS)
 
-    def _serve(self) -> None:
-        next_tick = time.monotonic() + capture.LOCAL_POLL_SECONDS
-        while True:
-            now = time.monotonic()
-            replies = self._bell.wait((min(self._due, next_tick) if self._due > now else next_tick) - now)
-            now, last_round = time.monotonic(), self._closing
-            ticking = now >= next_tick and not last_round
-            if ticking:
-                next_tick = now + capture.LOCAL_POLL_SECONDS
-                self._call("the watchdog", self._on_tick)
-                self._outlet.tick()
-            urgent, self._urgent = self._urgent, False
-            if urgent or replies or last_round or now >= self._due:
-                self._save()
-            self._pass_on(replies, urgent)
-            if last_round:
-                return
+    def _make_files(self, deadline: float) -> bool:
+        """Wait until all that was handed over is in the outbox."""
+        self._due = 0.0
+        return os.getpid() == self._pid and _wait(self._worker.request_round(), deadline)
 
-    def _save(self) -> None:
-        if self._saved and not (self._stale or self._windows or self._writes):
-            return
-        began = time.monotonic()
-        self._due = began + capture.LOCAL_POLL_SECONDS  # so that nobody rings meanwhile
-        self._stale = False
-        # Taken first, so that the records on disk never lag behind the summary.
-        summary = self._call("the summary", self._summarise)
-        self._saved = self._try(partial(self._write_all, summary))
-        self._due = began + min((time.monotonic() - began) / TIME_SHARE, 2 * capture.LOCAL_POLL_SECONDS)
+    def _wait_for_folder(self, deadline: float) -> bool:
+        """Storage that has already kept the script waiting in vain is not waited for again until it has caught up."""
+        sender, began = self._sender, time.monotonic()
+        patience = SILENT_SECONDS_AT_THE_END - sender.seconds_waited_in_vain
+        round_is_over = sender.worker.request_round()
 
-    def _write_all(self, summary: Document | None) -> None:
-        self._outlet.prepare()
-        for _ in range(len(self._windows)):
-            self._files.add_window(self._windows.popleft())
-        self._files.save_windows()
-        while self._writes:
-            self._writes.popleft()()
-        if summary is not None:
-            self._files.write_summary(summary)
+        def is_hung() -> bool:
+            # Not at once: a native call may just have held the interpreter lock, and so kept the answer from us.
+            return patience <= 0 or (sender.silent_seconds() > patience and time.monotonic() - began > patience / 20)
 
-    def _pass_on(self, replies: list[Reply], urgent: bool) -> None:
-        uploader = self._outlet.uploader
-        if uploader is not None and urgent:
-            uploader.hurry()
-        for reply in replies:
-            if uploader is not None and self._saved:
-                uploader.hurry(reply)
-            else:
-                reply.put(self._saved)
+        spool_seconds = min(_SPOOL_SECONDS, (deadline - began) / 2)
+        _wait(lambda: sender.has_sent_all() or round_is_over() or is_hung(), deadline - spool_seconds)
+        was_answered = round_is_over()
+        if sender.has_sent_all() or (was_answered and not sender.trouble and self._is_open()):
+            return True
+        sender.seconds_waited_in_vain += max(time.monotonic() - began, sender.silent_seconds())
+        if not was_answered:
+            sender.trouble = sender.trouble or "no answer in time"
+            self._make_files(deadline)
+        return False
 
-    def _try(self, write: Callable[[], None]) -> bool:
-        try:
-            with self._outlet.lock:
-                write()
-        except Exception as error:
-            self._outlet.lose(error)
-            return False
-        return True
+    def _round(self) -> float:
+        now, outbox, sender = time.monotonic(), self._outbox, self._sender
+        interval, is_last = 2 * capture.LOCAL_POLL_SECONDS, self._worker.is_last_round
+        if now < self._due and not is_last:
+            return self._due - now
+        is_urgent, self._due = self._due == 0.0, now + interval
+        # Taken before the windows, so that the records on disk never lag behind the summary.
+        summary = self._fresh_summary()
+        self._notice_silence(now)
+        with outbox.lock:
+            with self._faults.guard("the window records"):
+                self._files.put_windows([self._windows.popleft() for _ in range(len(self._windows))])
+            while self._puts:
+                self._puts.popleft()()
+            if summary is not None:
+                with self._faults.guard("the summary"):
+                    self._files.put_summary(summary)
+            self._files.put_heartbeat_if_due()
+            sender.keep_local_copy()
+        if is_last:
+            sender.worker.stop()
+        else:
+            sender.worker.start()  # in case `reopen` came during the last round
+        if outbox.unsent and not sender.trouble and (is_urgent or sender.is_local):
+            sender.worker.wake()
+        self._tell_of_drops()
+        return interval
 
-    def _deliver(self, request: CaptureRequest) -> None:
-        self._call("capture on demand", partial(self._on_capture, request))
-
-    def _call(self, part: str, callback: Callable[[], Document | None]) -> Document | None:
-        # Tried again next time: a summary that failed once, in a race with the loop, must not end all summaries.
-        with self._faults.guard(part):
-            return callback()
+    def _fresh_summary(self) -> Summary | None:
+        if self._stale:
+            self._stale = False
+            # Tried again at the next change: one failure, in a race with the loop, must not end all summaries.
+            with self._faults.guard("the summary"):
+                return self._summarise()
         return None
+
+    def _notice_silence(self, now: float) -> None:
+        """It takes two looks, since the whole process may just have been suspended."""
+        sender = self._sender
+        if sender.silent_seconds() <= SILENT_SECONDS_IN_TRAINING:
+            self._silent_since = None
+        elif self._silent_since is None:
+            self._silent_since = now
+        elif now - self._silent_since > capture.LOCAL_POLL_SECONDS:
+            sender.trouble = sender.trouble or f"no answer for {SILENT_SECONDS_IN_TRAINING:.0f} s"
+            sender.seconds_waited_in_vain = SILENT_SECONDS_AT_THE_END
+
+    def _tell_of_drops(self) -> None:
+        if self._files.dropped and not self._told_of_drops:
+            self._told_of_drops = True
+            with contextlib.suppress(Exception):  # not through `faults`, since nothing has failed
+                logging.getLogger("xla_callbacks").warning(
+                    "xla-callbacks: older traces are being deleted, to keep the first and the latest, %d in all. "
+                    "Raise profiling_max_traces to keep more.",
+                    self._traces_kept,
+                )
+
+    def _pass_on(self, request: CaptureRequest) -> None:
+        self._files.awaited = request
+        with self._faults.guard("capture on demand"):
+            self._on_capture(request)
+
+
+def _wait(is_done: Callable[[], bool], deadline: float) -> bool:
+    """By polling, which needs no lock."""
+    while not is_done():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.002)
+    return True
