@@ -12,8 +12,9 @@ import time
 from pathlib import Path
 
 from tests.unit import documents
-from xla_callbacks.base.windows import MAX_WINDOWS
+from xla_callbacks.measure.windows import MAX_WINDOWS
 from xla_callbacks.merge.run import load_run
+from xla_callbacks.schema.names import Kind
 
 WINDOW_STEPS = 50
 SLOW_RANK = 1
@@ -37,9 +38,9 @@ def merge(folder: str, ranks: int) -> tuple[float, float]:
     began = time.perf_counter()
     run = load_run([folder])
     seconds = time.perf_counter() - began
-    named = [finding["rank"] for finding in run["findings"] if finding["kind"] == "straggler"]
-    if len(run["ranks"]) != ranks or named != [SLOW_RANK]:
-        raise RuntimeError(f"merged {len(run['ranks'])} of {ranks} ranks and named {named}")
+    named = [finding.rank for finding in run.findings if finding.kind is Kind.STRAGGLER]
+    if len(run.ranks) != ranks or named != [SLOW_RANK]:
+        raise RuntimeError(f"merged {len(run.ranks)} of {ranks} ranks and named {named}")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return seconds, peak / (1e6 if sys.platform == "darwin" else 1e3)
 

@@ -4,9 +4,8 @@ import shutil
 
 import pytest
 
-from tests.unit.documents import finding, summary
+from tests.unit.documents import finding, merged, summary, typed
 from tests.unit.report.examples import MARKUP, analysis, eventful, pod, sick
-from xla_callbacks.merge.run import load_run
 from xla_callbacks.report.page import render_page
 
 FLAGS = [
@@ -22,7 +21,7 @@ DOCUMENTS = {
     "sick": lambda folder: sick(),
     "no steps": lambda folder: summary([]),
     "markup": lambda folder: eventful(MARKUP + "x" * 300),
-    "pod": lambda folder: load_run([pod(folder, 16, slow=5, missing=(9,))]),
+    "pod": lambda folder: merged([pod(folder, 16, slow=5, missing=(9,))]),
     "trace": lambda folder: analysis(finding("collective_bound")),
 }
 
@@ -39,7 +38,7 @@ def browser():
 @pytest.mark.parametrize("name", DOCUMENTS)
 def test_the_page_is_quiet_self_contained_and_fits_a_phone(browser, name, tmp_path):
     file = tmp_path / "report.html"
-    file.write_text(render_page(DOCUMENTS[name](tmp_path), "runs/a"), encoding="utf-8")
+    file.write_text(render_page(typed(DOCUMENTS[name](tmp_path)), "runs/a"), encoding="utf-8")
     requests, complaints = [], []
     with browser.new_page(viewport={"width": 360, "height": 700}, offline=True, color_scheme="light") as page:
         page.on("request", lambda request: requests.append(request.url))

@@ -1,4 +1,7 @@
-"""Realistic summaries and run folders of format 1, without a training run."""
+"""Realistic summaries and run folders of format 1, without a training run.
+
+They are plain values, as a file holds them. `typed` gives the schema's type for one.
+"""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -6,11 +9,19 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from xla_callbacks.base.findings import Finding
-from xla_callbacks.base.format import FORMAT_VERSION, Document
-from xla_callbacks.base.windows import bounded, merged_window, ratio
+from xla_callbacks.measure.windows import bounded, merged_window, ratio
+from xla_callbacks.merge.run import load_run
+from xla_callbacks.schema import codec
+from xla_callbacks.schema.findings import Finding
+from xla_callbacks.schema.merged import MergedRun
+from xla_callbacks.schema.names import FORMAT_VERSION
+from xla_callbacks.schema.run import Summary, Window
+from xla_callbacks.schema.trace import TraceAnalysis
 from xla_callbacks.storage import layout
 
+Document = dict[str, Any]
+
+MERGED_KEYS = {"rank_table", "missing_ranks", "attempts", "notes"}
 STARTED_AT = 1_700_000_000.0
 # Seconds of one step that the device bounds.
 HEALTHY = {"input": 0.002, "transfer": 0.001, "tracing": 0.017, "compile": 0.0, "device_wait": 0.08}
@@ -80,9 +91,9 @@ def summary(
     """What a rank writes after `records`. `changes` replaces keys."""
     copies = copies or world_size
     records = windows(copies=copies) if records is None else records
-    whole = reduce(merged_window, records) if records else window(steps=0)
+    whole = _joined(records) if records else window(steps=0)
     steady_records = [record for record in records if record["steady_steps"]]
-    steady = reduce(merged_window, steady_records) if steady_records else None
+    steady = _joined(steady_records) if steady_records else None
     rates = {
         f"{span}_{unit}_per_second": ratio(period[unit], period["seconds"]) if period else None
         for span, period in (("global", whole), ("steady", steady))
@@ -115,13 +126,13 @@ def summary(
             "steady_samples_per_second_per_device": ratio(rates["steady_samples_per_second"], world_size),
             "mfu": None,
             "warmup_steps": whole["steps"] - whole["steady_steps"],
-            "windows": bounded(records),
+            "windows": [codec.as_dict(each) for each in bounded(list(map(typed, records)))],
             "epochs": [{"epoch": 0} | _picked(whole, "steps samples seconds samples_per_second")],
         },
         "time": _time(whole),
         "steady_time": steady and _time(steady),
         "counts": _counts(whole),
-        "counts_after_warmup": steady and _counts(steady) | {"steps": steady["steps"]},
+        "counts_after_warmup": steady and _counts(steady),
         "evaluation": None,
         "events": [],
         "memory": MEMORY,
@@ -143,7 +154,20 @@ def job(world_size: int, steps: int = 40, **changes: Any) -> list[Document]:
 
 
 def finding(kind: str = "host_sync", severity: Any = "warning", **fields: Any) -> Document:
-    return Finding(kind, severity, **{"message": f"a {kind}", "fix": "mend it"} | fields).to_dict()
+    return codec.as_dict(Finding(kind, severity, **{"message": f"a {kind}", "fix": "mend it"} | fields))
+
+
+def typed(document: Document) -> Any:
+    """A run, a trace's analysis, a finding or a window, as the reader would give it."""
+    if document.get("type") == "run":
+        return codec.checked(document, MergedRun if document.keys() & MERGED_KEYS else Summary)
+    kind = TraceAnalysis if "type" in document else Finding if "kind" in document else Window
+    return codec.checked(document, kind)
+
+
+def merged(*arguments: Any) -> Document:
+    """What `load_run` gives, as `report --json` prints it."""
+    return codec.as_dict(load_run(*arguments))
 
 
 def write_rank(folder: Path, document: Document, records: list[Document] | None = None) -> Path:
@@ -167,6 +191,10 @@ def write_folder(folder: Path, documents: Iterable[Document]) -> str:
     return str(folder)
 
 
+def _joined(records: list[Document]) -> Document:
+    return codec.as_dict(reduce(merged_window, map(typed, records)))
+
+
 def _picked(document: Document, keys: str) -> Document:
     return {key: document[key] for key in keys.split()}
 
@@ -176,4 +204,7 @@ def _time(period: Document) -> Document:
 
 
 def _counts(period: Document) -> Document:
-    return _picked(period, "compiles executions device_reads") | {"barriers": period["executions"], "fallbacks": {}}
+    return _picked(period, "steps compiles executions device_reads") | {
+        "barriers": period["executions"],
+        "fallbacks": {},
+    }

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from xla_callbacks.base.format import FORMAT_VERSION
 from xla_callbacks.cli.main import main
+from xla_callbacks.schema.names import FORMAT_VERSION
 
 STORED = Path(__file__).parents[1] / "stored"
 FORMAT_1 = str(STORED / "format-1")

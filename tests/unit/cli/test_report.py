@@ -91,13 +91,15 @@ def test_a_saved_report_reads_the_same(tmp_path, capsys):
         (["run", "a.trace.json"], "either run folders or traces"),
         (["run", "--html", "nowhere/page.html"], "cannot write"),
         (["run", "--html", "a.trace.json"], "looks like an input"),
-        (["edited"], "cannot be shown"),
+        (["edited"], "events[0].start_seconds"),
     ],
 )
 def test_unusable_input_is_one_line(arguments, said, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_folder(tmp_path / "run", [summary()])
-    write_folder(tmp_path / "edited", [summary(events=[{"start_seconds": "soon", "seconds": 1}])])
+    write_folder(
+        tmp_path / "edited", [summary(events=[{"kind": "other", "step": 1, "start_seconds": "soon", "seconds": 1}])]
+    )
     write_trace(tmp_path / "a.trace.json")
     (tmp_path / "empty.xplane.pb").touch()
     assert main(["report", *arguments]) == 2

@@ -3,9 +3,9 @@ import random
 
 import pytest
 
-from tests.unit.documents import HEALTHY, finding, job, summary, window, windows, write_folder
+from tests.unit.documents import HEALTHY, finding, job, merged, summary, window, windows, write_folder
+from tests.unit.report.examples import trace_entry
 from xla_callbacks.base.thresholds import Thresholds
-from xla_callbacks.merge.run import load_run
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def findings(tmp_path):
             rank if isinstance(rank, dict | None) else summary(rank, rank=number, world_size=size)
             for number, rank in enumerate(ranks)
         ]
-        return load_run([write_folder(tmp_path, filter(None, made))], Thresholds(**limits))["findings"]
+        return merged([write_folder(tmp_path, filter(None, made))], Thresholds(**limits))["findings"]
 
     return findings
 
@@ -40,7 +40,7 @@ def test_a_straggler_is_named_with_its_cause(findings, part):
     (found,) = findings([on_device(0.05), spending(**{part: 0.05}), on_device(0.05)])
     assert (found["kind"], found["severity"], found["rank"], found["topic"]) == ("straggler", "warning", 1, part)
     assert found["seconds_lost"] == pytest.approx(30 * 0.05)
-    assert found["message"].startswith("rank 1 on host-0") and found["fix"]
+    assert found["message"].startswith("rank 1 on host-0") and found["fix"] and len(found["remedies"]) == 1
 
 
 @pytest.mark.parametrize("on_xla", [True, False])
@@ -87,8 +87,11 @@ def test_a_healthy_noisy_job_names_nobody(findings, seed):
 
 def test_a_slow_device_is_told_by_its_trace(findings):
     def traced(collective):
-        analysis = {"traced_steps": [1], "devices": [{"busy_seconds": 0.08, "collective_seconds": collective}]}
-        return {"traces": [{"first_step": 1, "last_step": 1, "path": "a", "analysis": analysis}]}
+        analysis = {
+            "traced_steps": [1],
+            "devices": [{"name": "TPU:0", "busy_seconds": 0.08, "collective_seconds": collective}],
+        }
+        return {"traces": [trace_entry(analysis)]}
 
     (found,) = findings([rank | traced(seconds) for rank, seconds in zip(job(3), (0.04, 0.04, 0.005), strict=True)])
     assert (found["rank"], found["topic"]) == (2, "device")
@@ -99,9 +102,9 @@ def test_a_device_is_judged_by_its_median_traced_step(findings, extra, named):
     def traced(is_late):
         busy = [0.05 + seconds for seconds in extra]
         collective = [0.01 + seconds * (not is_late) for seconds in extra]
-        device = {"busy_seconds": sum(busy), "collective_seconds": sum(collective)}
+        device = {"name": "TPU:0", "busy_seconds": sum(busy), "collective_seconds": sum(collective)}
         device |= {"step_busy_seconds": busy, "step_collective_seconds": collective}
-        return {"traces": [{"first_step": 1, "last_step": 3, "path": "a", "analysis": {"devices": [device]}}]}
+        return {"traces": [trace_entry({"devices": [device]})]}
 
     found = findings([rank | traced(rank["rank"] == 2) for rank in job(3)])
     assert [(each["topic"], each["rank"]) for each in found] == named
@@ -179,7 +182,10 @@ def stalled(rank, function="step", *, step=41, activity="step", ongoing=True):
         ("all_reduce", job(3, status="running")[1], "no sign of life"),
         ("step", job(3, status="failed")[1], "ended before the others"),
         ("step", stalled(1, step=39), "earlier step"),
-        ("step", stalled(1, activity="input"), "busy with something else"),
+        *(
+            ("step", stalled(1, activity=activity), "busy with something else")
+            for activity in ("input", "compile", "evaluation", "saving", "trace", "other")
+        ),
         ("all_reduce", None, "no files"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

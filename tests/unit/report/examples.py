@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from tests.unit.documents import HEALTHY, finding, summary, window, windows, write_folder
-from xla_callbacks.base.findings import Frame, Site
-from xla_callbacks.base.format import Document
+from tests.unit.documents import HEALTHY, Document, finding, summary, window, windows, write_folder
+from xla_callbacks.schema.findings import Frame, Site
 
 MARKUP = "<script>alert(1)</script>[bold red]{{ 7 * 7 }}\x1b[2J\u202e"
 SLOW_LOADER = HEALTHY | {"input": 0.1}

@@ -1,17 +1,20 @@
 """What a running job prints."""
 
 import io
+import json
 import shlex
+import subprocess
+import sys
+from types import SimpleNamespace
 
 import pytest
 
-from tests.unit.documents import finding, summary
+from tests.unit.documents import finding, summary, typed
 from tests.unit.report.examples import MARKUP, eventful, read_in_mid_step, sick, stall, trace_entry
-from xla_callbacks.base.findings import Site
 from xla_callbacks.report import progress, terminal
 from xla_callbacks.report.closing import HEIGHT, closing
 from xla_callbacks.report.screen import Screen, line, write
-from xla_callbacks.report.terminal import finding_text
+from xla_callbacks.schema.findings import Site
 
 
 class Terminal(io.StringIO):
@@ -19,12 +22,16 @@ class Terminal(io.StringIO):
         return True
 
 
+def finding_text(found):
+    return terminal.finding_text(typed(found))
+
+
 def closed(run, location="runs/a", width=80):
-    return [row.plain for row in closing(run, location, Screen(width))]
+    return [row.plain for row in closing(typed(run), location, Screen(width))]
 
 
 def test_a_finding_says_what_where_cost_and_fix():
-    assert terminal.finding_text(read_in_mid_step(cost_method=None)).splitlines() == [
+    assert finding_text(read_in_mid_step(cost_method=None)).splitlines() == [
         "warning   host_sync: a device value is read in mid-step, once per step",
         "          train.py:42 in training_step    losses.append(loss.item())  (seen 40 times)",
         "          cost: about 1 s",
@@ -33,19 +40,19 @@ def test_a_finding_says_what_where_cost_and_fix():
 
 
 def test_a_finding_says_its_phase_ranks_and_end():
-    text = terminal.finding_text(finding(phase="eval", stopped_step=7, details={"ranks": [0, 1, 2, 5]}))
+    text = finding_text(finding(phase="eval", stopped_step=7, details={"ranks": [0, 1, 2, 5]}))
     assert "(in evaluation, on ranks 0-2 and 5, stopped after step 7)" in text
 
 
 def test_a_stall_shows_its_innermost_frames():
-    text = terminal.finding_text(stall())
+    text = finding_text(stall())
     assert "MainThread" in text and "level_20" in text and "level_1\n" not in text
 
 
 def test_a_job_prints_to_stderr_without_colour_in_a_pipe(capsys, monkeypatch):
     monkeypatch.delenv("FORCE_COLOR", raising=False)
-    terminal.print_finding(read_in_mid_step())
-    terminal.print_closing(sick(), "runs/a")
+    terminal.print_finding(typed(read_in_mid_step()))
+    terminal.print_closing(typed(sick()), "runs/a")
     out, err = capsys.readouterr()
     assert out == "" and "train.py:42" in err and "keeps compiling" in err and "\x1b" not in err
 
@@ -54,10 +61,63 @@ def test_a_terminal_gets_colour_and_none_of_the_users_control_characters(monkeyp
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.delenv("NO_COLOR", raising=False)
     monkeypatch.setattr("sys.stderr", stream := Terminal())
-    terminal.print_closing(eventful(MARKUP), MARKUP)
+    terminal.print_closing(typed(eventful(MARKUP)), MARKUP)
     text = stream.getvalue()
     assert "\x1b[1m" in text and "[bold red]" in text
     assert "\x1b[2J" not in text and "\u202e" not in text
+
+
+@pytest.mark.parametrize(
+    ("stream", "environment", "written"),
+    [
+        (Terminal, {}, "\x1b[1;31mbad\x1b[0m\n"),
+        (Terminal, {"NO_COLOR": "1"}, "\x1b[1mbad\x1b[0m\n"),
+        (Terminal, {"TERM": "dumb"}, "bad\n"),
+        (io.StringIO, {}, "bad\n"),
+        (io.StringIO, {"FORCE_COLOR": "1"}, "\x1b[1;31mbad\x1b[0m\n"),
+    ],
+)
+def test_colour_follows_the_stream_and_the_environment(monkeypatch, stream, environment, written):
+    for name, value in ({"TERM": "xterm", "NO_COLOR": "", "FORCE_COLOR": ""} | environment).items():
+        monkeypatch.setenv(name, value)
+    write([line(("bad ", "bold red"), "  ")], opened := stream())
+    assert opened.getvalue() == written
+
+
+def test_a_wide_character_takes_two_columns_and_an_accent_none():
+    assert (line("\u6570\u636e").width, line("e\u0301").width) == (4, 1)
+
+
+def test_a_stderr_needs_only_write_and_flush(monkeypatch):
+    written = []
+    monkeypatch.setattr("sys.stderr", SimpleNamespace(write=written.append, flush=lambda: None))
+    terminal.print_finding(typed(read_in_mid_step()))
+    terminal.print_closing(typed(sick()), "runs/a")
+    assert "train.py:42" in written[0] and "keeps compiling" in written[1]
+
+
+_IN_A_FRESH_PROCESS = """
+import json, os, random, sys, warnings
+
+def state():
+    return random.getstate(), list(warnings.filters), dict(os.environ)
+
+before = state()
+from xla_callbacks.report import page, terminal
+from xla_callbacks.schema import codec, run
+summary = codec.checked(json.load(sys.stdin), run.Summary)
+terminal.print_finding(summary.findings[0])
+terminal.finding_text(summary.findings[1])
+terminal.print_closing(summary, "runs/a")
+page.render_page(summary, "runs/a")
+print([old == new for old, new in zip(before, state())], sorted({"rich", "numpy"} & sys.modules.keys()))
+"""
+
+
+def test_printing_and_the_page_leave_random_warnings_and_the_environment_alone():
+    command = [sys.executable, "-c", _IN_A_FRESH_PROCESS]
+    done = subprocess.run(command, input=json.dumps(eventful()), capture_output=True, text=True)
+    assert done.stdout == "[True, True, True] []\n", done.stderr
 
 
 def test_an_ascii_stream_gets_ascii():
@@ -103,7 +163,7 @@ def test_the_closing_summary_fits_one_screen(width):
     run = sick()
     run["findings"] = [read_in_mid_step(message="word " * 30)] * 20 + [finding(severity="info")] * 20
     run["faults"] = {str(number): "a part failed" for number in range(9)}
-    rows = closing(run, "runs/a", Screen(width))
+    rows = closing(typed(run), "runs/a", Screen(width))
     assert Screen(width).height(rows) <= HEIGHT
     assert any("fix:" in row.plain for row in rows) and any("more findings" in row.plain for row in rows)
 

@@ -1,31 +1,33 @@
 """The blocks that the terminal and the page both draw."""
 
+import contextlib
 import copy
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.unit.documents import finding, summary, window, write_folder
+from tests.unit.documents import finding, merged, summary, typed, window, write_folder
 from tests.unit.report.examples import MARKUP, analysis, eventful, paced, pod, sick, trace_entry
-from xla_callbacks.merge.run import load_run
+from xla_callbacks.diagnosis.traces.enrich import with_trace_findings
 from xla_callbacks.report import blocks, budgets, lines
 from xla_callbacks.report.closing import closing
-from xla_callbacks.report.enrich import with_trace_findings
 from xla_callbacks.report.page import render_page
 from xla_callbacks.report.screen import Screen
 from xla_callbacks.report.views import axes
 from xla_callbacks.report.views.comparison import comparison_report
 from xla_callbacks.report.views.document import report_on
 from xla_callbacks.report.views.rate_chart import rate_chart
+from xla_callbacks.schema.merged import MergedRun
 
 
 def text_of(document, location="runs/a"):
-    return "\n".join(row.plain for row in lines.report(report_on(document, location), Screen()))
+    return "\n".join(row.plain for row in lines.report(report_on(typed(document), location), Screen()))
 
 
 def blocks_in(document, title):
-    return next(section.blocks for section in report_on(document, "").sections if section.title == title)
+    return next(section.blocks for section in report_on(typed(document), "").sections if section.title == title)
 
 
 @pytest.mark.parametrize(
@@ -47,22 +49,22 @@ def blocks_in(document, title):
     ],
 )
 def test_the_verdict_comes_first(run, tone, headline):
-    assert report_on(run, "").verdict.tone == tone
+    assert report_on(typed(run), "").verdict.tone == tone
     assert text_of(run).startswith(f"{headline}.")
 
 
 def test_a_cost_is_a_share_of_the_run():
-    assert "about 34 s (85% of the run)" in report_on(sick(), "").verdict.detail
+    assert "about 34 s (85% of the run)" in report_on(typed(sick()), "").verdict.detail
 
 
 def test_estimates_say_so():
-    figures = report_on(summary(estimated=["steady_samples_per_second"]), "").figures
+    figures = report_on(typed(summary(estimated=["steady_samples_per_second"])), "").figures
     assert [figure.label for figure in figures if "estimated" in figure.note] == ["Steady rate"]
 
 
 def test_a_run_that_counts_no_samples_is_shown_in_steps():
     run = summary([window(samples=None, tokens=None)])
-    assert "10 steps/s" in text_of(run) and rate_chart(run).title.startswith("Steps per second")
+    assert "10 steps/s" in text_of(run) and rate_chart(typed(run)).title.startswith("Steps per second")
     assert "pass batch_size_fn" in text_of(run | {"absent": {"samples": "pass batch_size_fn"}})
 
 
@@ -72,13 +74,13 @@ def test_the_terminal_draws_a_rate_that_changes():
 
 
 def test_breakdowns_add_up():
-    found = [block for section in report_on(eventful(), "").sections for block in section.blocks]
+    found = [block for section in report_on(typed(eventful()), "").sections for block in section.blocks]
     totals = [sum(share.fraction for share in block.shares) for block in found if isinstance(block, blocks.Breakdown)]
     assert totals == pytest.approx([1] * 4)
 
 
 def test_the_rate_chart_marks_compiles_traces_and_evaluations():
-    marks = {mark.key: (mark.start, mark.width) for mark in rate_chart(eventful()).marks}
+    marks = {mark.key: (mark.start, mark.width) for mark in rate_chart(typed(eventful())).marks}
     expected = {"compile": (0, 0.2), "traced": (0.2, 0.2), "evaluation": (0.8, 0.2)}
     assert marks == {key: pytest.approx(place) for key, place in expected.items()}
 
@@ -87,13 +89,13 @@ def test_a_trace_is_marked_between_its_pauses():
     events = [
         {"kind": "trace", "step": step, "start_seconds": at, "seconds": 1e-9} for step, at in ((10, 1), (13, 1.3))
     ]
-    (mark,) = [m for m in rate_chart(summary(events=events, traces=[trace_entry()])).marks if m.key == "traced"]
+    (mark,) = [m for m in rate_chart(typed(summary(events=events, traces=[trace_entry()]))).marks if m.key == "traced"]
     assert (mark.start, mark.width) == pytest.approx((0.25, 0.075))
 
 
 def test_a_window_is_drawn_around_a_pause_inside_it():
     pause = {"kind": "saving", "step": 5, "start_seconds": 0.5, "seconds": 1.0}
-    bars = rate_chart(summary([window()], events=[pause])).windows
+    bars = rate_chart(typed(summary([window()], events=[pause]))).windows
     assert [(bar.start, bar.width) for bar in bars] == [pytest.approx((0, 0.25)), pytest.approx((0.75, 0.25))]
 
 
@@ -105,25 +107,25 @@ def test_an_axis_has_a_few_ticks_and_reaches_its_value(value):
 
 
 def test_three_ranks_are_all_shown_and_the_straggler_is_marked(tmp_path):
-    chart, table = blocks_in(load_run([pod(tmp_path, 3, slow=1)]), "Ranks")
+    chart, table = blocks_in(merged([pod(tmp_path, 3, slow=1)]), "Ranks")
     assert [row[0] for row in table.rows] == ["0", "1", "2"] and table.marked == [1]
     assert [column.marked for column in chart.columns] == [False, True, False]
 
 
 def test_a_straggler_and_missing_ranks_stand_out_among_hundreds(tmp_path):
-    run = load_run([pod(tmp_path, 260, slow=200, missing=(7,))])
+    run = merged([pod(tmp_path, 260, slow=200, missing=(7,))])
     chart, table = blocks_in(run, "Ranks")
     assert (len(table.rows), table.rows[0][0], table.rows[-1][0]) == (13, "200", "median")
     assert "Missing: rank 7." in table.note and len(chart.columns) <= 128
     (marked,) = [column for column in chart.columns if column.marked]
     assert marked.tip.startswith("rank 200, waiting for input 100 ms")
     assert [column.label for column in chart.columns if column.incomplete] == ["6"]
-    assert len(render_page(run, "")) < 150_000
+    assert len(render_page(typed(run), "")) < 150_000
 
 
 def test_a_restarted_job_shows_its_parts_in_order(tmp_path):
     parts = [summary(status="running"), summary([window(41)], attempt=2, started_at=1_700_000_900.0)]
-    (table,) = blocks_in(load_run([write_folder(tmp_path, parts)]), "Attempts in this folder")
+    (table,) = blocks_in(merged([write_folder(tmp_path, parts)]), "Attempts in this folder")
     assert [row[2:4] for row in table.rows] == [["killed", "steps 1-40"], ["finished", "steps 41-50"]]
 
 
@@ -134,7 +136,8 @@ def test_a_run_shows_its_latest_trace():
 
 def test_a_trace_leaves_out_columns_that_it_knows_nothing_about():
     (table,) = blocks_in(analysis(), "Devices")
-    assert (table.columns, table.rows) == (["Device", "Busy", "Idle"], [("/device:TPU:0", "240 ms", "60 ms")])
+    assert table.columns == ["Device", "Busy", "Idle", "Collectives", "Exposed", "Copy wait"]
+    assert table.rows == [("/device:TPU:0", "240 ms", "60 ms", "0 s", "0 s", "0 s")]
 
 
 def test_a_trace_is_opened_by_the_folder_above_its_session():
@@ -144,50 +147,50 @@ def test_a_trace_is_opened_by_the_folder_above_its_session():
 
 @pytest.mark.parametrize("document", [eventful(MARKUP), analysis(finding(message=MARKUP), op=MARKUP)])
 def test_users_text_stays_text(document):
-    page, text = render_page(document, MARKUP), text_of(document, MARKUP)
+    page, text = render_page(typed(document), MARKUP), text_of(document, MARKUP)
     assert "<script" not in page and "&lt;script&gt;" in page and "{{ 7 * 7 }}" in page
     assert "[bold red]" in text
     assert not {"\x1b", "\u202e"} & set(page + text)
 
 
 def test_a_file_name_that_is_not_unicode_can_be_written():
-    assert b"\\udcff" in render_page(summary(), "runs/\udcff").encode()
-
-
-# The format never leaves these unknown.
-_ALWAYS = {"type", "kind", "severity", "rank", "first_step", "last_step", "fallbacks", "faults", "timeline"}
+    assert b"\\udcff" in render_page(typed(summary()), "runs/\udcff").encode()
 
 
 def _figures(node, path=()):
     for key, value in node.items() if isinstance(node, dict) else enumerate(node):
-        if key not in _ALWAYS:
-            if isinstance(key, str):
-                yield (*path, key)
-            if isinstance(value, dict | list):
-                yield from _figures(value, (*path, key))
+        if isinstance(key, str):
+            yield (*path, key)
+        if isinstance(value, dict | list):
+            yield from _figures(value, (*path, key))
 
 
 def _variants(document):
-    """Each key in turn is null, and each number zero. The first item of a list speaks for the others."""
+    """Each key in turn is null, and each number zero and negative, as far as the schema allows it.
+
+    The first item of a list speaks for the others.
+    """
     for *parents, key in (path for path in _figures(document) if not {1, 2, 3} & set(path)):
         holder = document
         for parent in parents:
             holder = holder[parent]
         kept = holder[key]
-        for value in (None, 0) if isinstance(kept, int | float) else (None,):
+        for value in (None, 0, -1) if isinstance(kept, int | float) else (None,):
             holder[key] = value
-            yield document
+            with contextlib.suppress(msgspec.ValidationError):
+                yield typed(document)
         holder[key] = kept
 
 
-def test_every_view_copes_with_any_figure_being_null_or_zero(tmp_path):
-    other = load_run([pod(tmp_path, 3, slow=1)])
+def test_every_view_copes_with_any_figure_being_null_zero_or_negative(tmp_path):
+    other = merged([pod(tmp_path, 3, slow=1)])
     run = copy.deepcopy(eventful() | {key: other[key] for key in ("rank_table", "attempts")})
     run["attempts"] *= 2
+    other, ill = typed(other), MergedRun.of(typed(sick()))
     for variant in _variants(run):
         assert "None" not in render_page(with_trace_findings(variant), "")
-        assert closing(variant, "", Screen(80))
-        assert comparison_report((variant, other), ("", "")) and comparison_report((sick(), variant), ("", ""))
+        assert closing(variant, "", Screen(80)) and lines.report(report_on(variant, ""), Screen())
+        assert comparison_report((variant, other), ("", "")) and comparison_report((ill, variant), ("", ""))
         assert len(budgets.judge(variant, "info", dict.fromkeys(budgets.BUDGETS, 1))) == 5
     for variant in _variants(analysis(finding())):
-        assert "None" not in text_of(variant)
+        assert "None" not in render_page(variant, "") and lines.report(report_on(variant, ""), Screen())

@@ -21,6 +21,8 @@ def ceiling(top: float) -> float:
 
 
 def ticks(top: float, label: Callable[[float], str] = number, unit: float = 1) -> list[Tick]:
+    if top <= 0:
+        return []
     step = round_step(top / unit) * unit
     return [Tick(index * step / top, label(index * step)) for index in range(int(top / step + 1e-9) + 1)]
 
