@@ -44,6 +44,8 @@ def _estimated(run: Summary, ranks: Sequence[Rank], *, complete: bool) -> list[F
         FigureName.STEADY_SAMPLES_PER_SECOND_PER_DEVICE: rates.steady_samples_per_second_per_device,
     }
     names = [name for name in run.estimated if name not in scaled]
+    if FigureName.STEPS not in names and any(FigureName.STEPS in rank.summary.estimated for rank in ranks):
+        names.append(FigureName.STEPS)
     if run.evaluation and not (complete and all(map(_evaluation_is_known, ranks))):
         names.append(FigureName.EVALUATION)
     return names if complete else names + [name for name, figure in scaled.items() if figure is not None]

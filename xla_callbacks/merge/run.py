@@ -64,6 +64,8 @@ def _merged(lead: Summary, ranks: Sequence[StoredRank], thresholds: Thresholds) 
     run.error = _first_failure(ranks)
     run.findings = job_findings(per_step, run.missing_ranks, thresholds)
     run.faults = _faults(ranks)
+    stops = (rank.summary.unmeasured_from_step for rank in ranks)
+    run.unmeasured_from_step = min((step for step in stops if step is not None), default=None)
     if run.traces:
         run.absent = {name: why for name, why in lead.absent.items() if name is not FigureName.TRACES}
     return run

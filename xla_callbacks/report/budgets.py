@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from xla_callbacks.base.text import counted, number
 from xla_callbacks.measure.windows import ratio
-from xla_callbacks.report.figures import usual_time, why_absent
+from xla_callbacks.report.figures import usual_time, why_absent, why_unjudged
 from xla_callbacks.schema.names import Basis, FigureName, Severity
 from xla_callbacks.schema.run import Counts, Summary
 
@@ -30,7 +30,7 @@ class Budget:
 
     def judge(self, run: Summary, limit: float) -> Outcome:
         value, wanted = self.measure(run), f"{'at least' if self.is_floor else 'at most'} {limit:g}"
-        if value is None:
+        if value is None or why_unjudged(run):
             return Outcome(False, f"{self.what}: not measured ({self._why(run)}); {wanted} wanted")
         passed = value >= limit if self.is_floor else value <= limit
         # Rounding must not make a figure that fails look like its limit.
@@ -39,7 +39,7 @@ class Budget:
         return Outcome(passed, f"{self.what}: {shown}{remark}; {wanted} wanted")
 
     def _why(self, run: Summary) -> str:
-        if reason := why_absent(run, *self.sources):
+        if reason := why_unjudged(run) or why_absent(run, *self.sources):
             return reason
         if not run.steps:
             return "no step finished"
@@ -86,6 +86,6 @@ def _findings(run: Summary, fail_on: Severity) -> Outcome:
     worse = list(Severity)[: list(Severity).index(fail_on) + 1]
     if found := [finding for finding in run.findings if finding.severity in worse]:
         return Outcome(False, f"{counted(len(found), 'finding')} {level}")
-    if not run.steps:
-        return Outcome(False, f"findings {level}: not measured (no step finished)")
+    if reason := why_unjudged(run) or (not run.steps and "no step finished"):
+        return Outcome(False, f"findings {level}: not measured ({reason})")
     return Outcome(True, f"no finding {level}")

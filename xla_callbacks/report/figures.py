@@ -9,6 +9,7 @@ from xla_callbacks.schema.run import PartSeconds, StepTime, Summary
 from xla_callbacks.schema.trace import TraceAnalysis
 
 COMPILING = (Kind.RECOMPILATION, Kind.SLOW_COMPILE)
+_MEASURING = "measuring"  # the entry of `faults` by which release 0.1.0 tells that it stopped in mid-run
 
 
 def sum_known(values: Iterable[float | None]) -> float | None:
@@ -37,6 +38,15 @@ def parts_per_step(time: StepTime) -> PartSeconds:
 def why_absent(run: Summary, *names: FigureName) -> str | None:
     """The reason that the run gives for the first of `names` that has one."""
     return next(filter(None, map(run.absent.get, names)), None)
+
+
+def why_unjudged(run: Summary) -> str | None:
+    """Why its figures and findings cannot be taken for those of the whole run, if they cannot."""
+    if run.unmeasured_from_step is not None:
+        return f"measuring stopped at step {run.unmeasured_from_step}, and training went on"
+    if _MEASURING in run.faults:
+        return "measuring stopped in mid-run"
+    return "the steps of the loop could not be followed" if FigureName.STEPS in run.estimated else None
 
 
 def problems(document: Summary | TraceAnalysis) -> list[Finding]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.unit.documents import finding, summary, write_folder
+from tests.unit.documents import finding, job, summary, write_folder
 from tests.unit.report.examples import read_in_mid_step, sick
 from xla_callbacks.cli.main import main
 
@@ -73,6 +73,24 @@ def test_a_figure_is_not_rounded_to_its_limit(check):
 
 def test_a_run_without_steps_does_not_pass(check):
     assert check(summary([]))[0] == 1
+
+
+@pytest.mark.parametrize("flags", [[], ["--fail-on", "critical"], *([flag, "1"] for flag in FLAGS)])
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"unmeasured_from_step": 41}, "measuring stopped at step 41"),
+        ({"faults": {"measuring": "measuring failed and is now off"}}, "measuring stopped in mid-run"),
+        ({"estimated": ["steps"]}, "the steps of the loop could not be followed"),
+    ],
+)
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_run_that_was_not_measured_throughout_does_not_pass(tmp_path, capsys, flags, changes, reason, rank):
+    ranks = job(2)
+    assert main(["check", write_folder(tmp_path, ranks), *flags]) == 0
+    ranks[rank] |= changes
+    assert main(["check", write_folder(tmp_path, ranks), *flags]) == 1
+    assert f"not measured ({reason}" in capsys.readouterr().out
 
 
 def test_a_failed_run_does_not_pass(check):

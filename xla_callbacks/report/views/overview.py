@@ -5,7 +5,7 @@ from dataclasses import replace
 from xla_callbacks.base.text import ABSENT, counted, duration, number, percent, size
 from xla_callbacks.measure.windows import ratio
 from xla_callbacks.report.blocks import Breakdown, Command, Figure, Note, Share, Verdict
-from xla_callbacks.report.figures import parts_per_step, problems, sum_known, usual_time, why_absent
+from xla_callbacks.report.figures import parts_per_step, problems, sum_known, usual_time, why_absent, why_unjudged
 from xla_callbacks.report.views.findings import verdict_on
 from xla_callbacks.report.views.words import joined, sentence, viewer_command
 from xla_callbacks.schema.merged import MergedRun
@@ -53,6 +53,8 @@ def verdict(run: MergedRun) -> Verdict:
         return Verdict(Severity.CRITICAL, sentence(failed).rstrip("."), _last_known(known) if known else "")
     if found := problems(run):
         return verdict_on(found, run.seconds)
+    if why_unjudged(run):
+        return Verdict(Severity.WARNING, "The run could not be judged", "Its figures may miss much of what it did.")
     if not run.steps and run.evaluation:
         return Verdict("good", "No problem found", "This run only evaluated.")
     if not run.steps:
@@ -67,7 +69,8 @@ def verdict(run: MergedRun) -> Verdict:
 def notices(run: MergedRun) -> list[str]:
     """What a reader must know before trusting the figures. A failure is the verdict, so it is not said again."""
     ended = [f"The run {_ENDINGS[run.status]}."] if run.status in _ENDINGS else []
-    return [*ended, *run.notes, *run.faults.values()]
+    unjudged = [sentence(reason)] if (reason := why_unjudged(run)) else []
+    return [*unjudged, *ended, *run.notes, *run.faults.values()]
 
 
 def rates(run: Summary) -> list[Figure]:
