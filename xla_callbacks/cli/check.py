@@ -17,7 +17,9 @@ from xla_callbacks.schema.names import Severity
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="+", metavar="RUN", help="a run folder, or one from each host")
+    parser.add_argument(
+        "paths", nargs="+", metavar="RUN", help="a run folder or one from each host, or whatever report takes"
+    )
     parser.add_argument(
         "--fail-on",
         choices=list(map(str, Severity)),
@@ -33,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     limits = {name: limit for name in BUDGETS if (limit := getattr(args, name)) is not None}
     fail_on = Severity(args.fail_on) if args.fail_on else None if limits else Severity.WARNING
-    document, _ = loading.load_whole_run(args.paths)
+    document = loading.load_as_run(args.paths)
     outcomes = budgets.judge(document, fail_on, limits)
     if failed := overview.failure(document):
         outcomes.insert(0, Outcome(False, failed))

@@ -1,13 +1,16 @@
 """Whether a run keeps to its budgets. A budget whose figure is absent is not kept: nobody knows that it is."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from xla_callbacks.base.text import counted, number
 from xla_callbacks.measure.windows import ratio
-from xla_callbacks.report.figures import usual_time, why_absent, why_unjudged
+from xla_callbacks.report.figures import fallback_calls, only_evaluated, usual_time, why_absent, why_unjudged
+from xla_callbacks.report.views.words import joined
 from xla_callbacks.schema.names import Basis, FigureName, Severity
 from xla_callbacks.schema.run import Counts, Summary
+
+_UNCOUNTED = "evaluation has no counts after warm-up"
 
 
 @dataclass(frozen=True)
@@ -19,60 +22,91 @@ class Outcome:
 
 
 @dataclass(frozen=True)
+class Measurement:
+    """A budget's figure in one run."""
+
+    value: float | None
+    remark: str = ""  # what it covers, or why it is None
+
+
+@dataclass(frozen=True)
 class Budget:
     """A figure of a run that a flag can set a limit on."""
 
     what: str
-    measure: Callable[[Summary], float | None]
-    sources: tuple[FigureName, ...]  # what the figure is made of, by the names in the run's `absent` and `estimated`
+    measure: Callable[[Summary], Measurement]
     is_floor: bool = False
     is_count: bool = False
 
     def judge(self, run: Summary, limit: float) -> Outcome:
-        value, wanted = self.measure(run), f"{'at least' if self.is_floor else 'at most'} {limit:g}"
-        if value is None or why_unjudged(run):
-            return Outcome(False, f"{self.what}: not measured ({self._why(run)}); {wanted} wanted")
+        found = Measurement(None, reason) if (reason := _why_no_evidence(run)) else self.measure(run)
+        value, wanted = found.value, f"{'at least' if self.is_floor else 'at most'} {limit:g} wanted"
+        remark = found.remark and f" ({found.remark})"
+        if value is None:
+            return Outcome(False, f"{self.what}: not measured{remark}; {wanted}")
         passed = value >= limit if self.is_floor else value <= limit
         # Rounding must not make a figure that fails look like its limit.
         shown = f"{value:.10g}" if self.is_count or (not passed and number(value) == number(limit)) else number(value)
-        remark = " (estimated)" if any(name in run.estimated for name in self.sources) else ""
-        return Outcome(passed, f"{self.what}: {shown}{remark}; {wanted} wanted")
-
-    def _why(self, run: Summary) -> str:
-        if reason := why_unjudged(run) or why_absent(run, *self.sources):
-            return reason
-        if not run.steps:
-            return "no step finished"
-        if self.is_floor:
-            return "no samples were counted" if usual_time(run)[0] is Basis.STEADY else "the run has no steady steps"
-        return "nothing ran on XLA" if _after_warmup(run).steps else "the run has no steps after warm-up"
+        return Outcome(passed, f"{self.what}: {shown}{remark}; {wanted}")
 
 
-def _after_warmup(run: Summary) -> Counts:
-    """No steps give no evidence, though they count to zero."""
-    return run.counts_after_warmup if run.counts_after_warmup and run.counts_after_warmup.steps else Counts()
+def _why_no_evidence(run: Summary) -> str | None:
+    return why_unjudged(run) or (None if run.steps or run.evaluation else "no step finished")
 
 
-def _fallback_calls(run: Summary) -> float | None:
-    calls = _after_warmup(run).fallbacks
-    return None if calls is None else sum(calls.values())
+def _after_warmup(
+    pick: Callable[[Counts], float | None], combine: Callable[[Iterable[float]], float]
+) -> Callable[[Summary], Measurement]:
+    """Measures a count in training and in evaluation, and combines the two."""
+
+    def measure(run: Summary) -> Measurement:
+        # No steps give no evidence, though they count to zero.
+        training, evaluation = (
+            counts if counts and counts.steps else None
+            for counts in (run.counts_after_warmup, run.evaluation and run.evaluation.counts_after_warmup)
+        )
+        reason = why_absent(run, FigureName.COUNTS)
+        if not (training if run.steps else evaluation):
+            return Measurement(None, reason or ("the run has no steps after warm-up" if run.steps else _UNCOUNTED))
+        values = {}
+        for phase, counts in (("training", training), ("evaluation", evaluation)):
+            if counts:
+                if (value := pick(counts)) is None:
+                    return Measurement(None, reason or f"nothing ran on XLA in {phase}")
+                values[phase] = value
+        remark = joined(
+            FigureName.COUNTS in run.estimated and "estimated",
+            *(f"{number(value)} in {phase}" for phase, value in values.items() if evaluation),
+            run.evaluation and not evaluation and f"training only: {_UNCOUNTED}",
+        )
+        return Measurement(combine(values.values()), remark)
+
+    return measure
 
 
-_COUNTS = (FigureName.COUNTS,)
+def _steady_rate(run: Summary) -> Measurement:
+    """Of training, unless the run only evaluated."""
+    if run.evaluation and only_evaluated(run):
+        if (value := run.evaluation.steady_samples_per_second) is None:
+            counts_samples = run.evaluation.samples is not None
+            return Measurement(None, "evaluation has no steady rate" if counts_samples else "no samples were counted")
+        return Measurement(value, joined(FigureName.EVALUATION in run.estimated and "estimated", "in evaluation"))
+    sources = FigureName.SAMPLES, FigureName.STEADY_SAMPLES_PER_SECOND
+    if (value := run.throughput.steady_samples_per_second) is None:
+        reason = "no samples were counted" if usual_time(run)[0] is Basis.STEADY else "the run has no steady steps"
+        return Measurement(None, why_absent(run, *sources) or reason)
+    return Measurement(value, "estimated" if any(name in run.estimated for name in sources) else "")
+
+
 BUDGETS = {
-    "max_compiles": Budget("compiles after warm-up", lambda run: _after_warmup(run).compiles, _COUNTS, is_count=True),
+    "max_compiles": Budget("compiles after warm-up", _after_warmup(lambda counts: counts.compiles, sum), is_count=True),
+    # The higher of the two: in a mean, a long evaluation without reads would hide those of training.
     "max_reads_per_step": Budget(
         "device reads per step after warm-up",
-        lambda run: ratio(_after_warmup(run).device_reads, _after_warmup(run).steps),
-        _COUNTS,
+        _after_warmup(lambda counts: ratio(counts.device_reads, counts.steps), max),
     ),
-    "max_fallbacks": Budget("calls of unlowered ops after warm-up", _fallback_calls, _COUNTS, is_count=True),
-    "min_samples_per_second": Budget(
-        "steady samples per second",
-        lambda run: run.throughput.steady_samples_per_second,
-        (FigureName.SAMPLES, FigureName.STEADY_SAMPLES_PER_SECOND),
-        is_floor=True,
-    ),
+    "max_fallbacks": Budget("calls of unlowered ops after warm-up", _after_warmup(fallback_calls, sum), is_count=True),
+    "min_samples_per_second": Budget("steady samples per second", _steady_rate, is_floor=True),
 }
 
 
@@ -86,6 +120,6 @@ def _findings(run: Summary, fail_on: Severity) -> Outcome:
     worse = list(Severity)[: list(Severity).index(fail_on) + 1]
     if found := [finding for finding in run.findings if finding.severity in worse]:
         return Outcome(False, f"{counted(len(found), 'finding')} {level}")
-    if reason := why_unjudged(run) or (not run.steps and "no step finished"):
+    if reason := _why_no_evidence(run):
         return Outcome(False, f"findings {level}: not measured ({reason})")
     return Outcome(True, f"no finding {level}")

@@ -10,7 +10,7 @@ from xla_callbacks.measure.windows import ratio
 from xla_callbacks.report.figures import COMPILING, parts_per_step, problems
 from xla_callbacks.schema.findings import Finding
 from xla_callbacks.schema.names import STEP_PARTS, Basis, Part, Phase, Unit
-from xla_callbacks.schema.run import StepTime, Summary
+from xla_callbacks.schema.run import Evaluations, StepTime, Summary
 
 LEAST_WINDOWS = 3
 
@@ -24,6 +24,7 @@ class RateChange:
     before: float
     after: float
     spread: float | None  # how far the two runs' windows scatter, as a fraction; None with too few windows
+    phase: Phase = Phase.TRAIN
 
     @property
     def factor(self) -> float:
@@ -64,6 +65,25 @@ def rate_change(before: Summary, after: Summary) -> RateChange | None:
                     basis, unit, old, new, None if one is None or other is None else math.hypot(one, other)
                 )
     return None
+
+
+def evaluation_change(before: Summary, after: Summary) -> RateChange | None:
+    """The same for evaluation, in which a batch is a step. It has no windows, and so no spread."""
+    old, new = _evaluation_rates(before.evaluation), _evaluation_rates(after.evaluation)
+    shared = next((key for key in old if key in new), None)
+    return shared and RateChange(*shared, old[shared], new[shared], None, Phase.EVAL)
+
+
+def _evaluation_rates(done: Evaluations | None) -> dict[tuple[Basis, Unit], float]:
+    """Those that are known, the most telling first."""
+    if done is None:
+        return {}
+    rates = {
+        (Basis.STEADY, Unit.SAMPLES): done.steady_samples_per_second,
+        (Basis.GLOBAL, Unit.SAMPLES): done.samples_per_second,
+        (Basis.GLOBAL, Unit.STEPS): ratio(done.batches, done.seconds),
+    }
+    return {key: rate for key, rate in rates.items() if rate and rate > 0}
 
 
 def spread(run: Summary, basis: Basis) -> float | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from xla_callbacks.schema.findings import Finding
 from xla_callbacks.schema.names import STEP_PARTS, Basis, FigureName, Kind
-from xla_callbacks.schema.run import PartSeconds, StepTime, Summary
+from xla_callbacks.schema.run import Counts, PartSeconds, StepTime, Summary
 from xla_callbacks.schema.trace import TraceAnalysis
 
 COMPILING = (Kind.RECOMPILATION, Kind.SLOW_COMPILE)
@@ -35,9 +35,17 @@ def parts_per_step(time: StepTime) -> PartSeconds:
     return {part: parts[part] / time.steps for part in STEP_PARTS if part in parts and time.steps}
 
 
+def fallback_calls(counts: Counts) -> int | None:
+    return None if counts.fallbacks is None else sum(counts.fallbacks.values())
+
+
 def why_absent(run: Summary, *names: FigureName) -> str | None:
     """The reason that the run gives for the first of `names` that has one."""
     return next(filter(None, map(run.absent.get, names)), None)
+
+
+def only_evaluated(run: Summary) -> bool:
+    return not run.steps and run.evaluation is not None
 
 
 def why_unjudged(run: Summary) -> str | None:

@@ -9,11 +9,12 @@ from xla_callbacks.base.errors import InputError
 from xla_callbacks.base.text import counted
 from xla_callbacks.base.thresholds import Thresholds, thresholds_of
 from xla_callbacks.diagnosis.traces.enrich import with_trace_findings
+from xla_callbacks.measure.windows import ratio
 from xla_callbacks.merge.run import load_run
 from xla_callbacks.report.progress import progress_bar
 from xla_callbacks.schema.merged import MergedRun
-from xla_callbacks.schema.names import Phase
-from xla_callbacks.schema.run import Summary, TraceEntry
+from xla_callbacks.schema.names import STEP_PARTS, FigureName, Phase
+from xla_callbacks.schema.run import StepTime, Summary, Throughput, Topology, TraceEntry
 from xla_callbacks.schema.trace import TraceAnalysis
 from xla_callbacks.storage import layout
 from xla_callbacks.storage.reader import find_run, is_run_folder, runs_below
@@ -46,12 +47,26 @@ def load(paths: Sequence[str]) -> tuple[MergedRun | TraceAnalysis, str]:
             f"{urls.redacted(others[0])} is not a run folder, and {urls.redacted(runs[0])} is: "
             "give either run folders or traces"
         )
-    return load_whole_run(runs)
+    stores = [find_run(path).store for path in runs]
+    return with_trace_findings(with_analyses(load_run(runs), stores=stores)), stores[0].locate()
 
 
-def load_whole_run(paths: Sequence[str]) -> tuple[MergedRun, str]:
-    stores = [find_run(path).store for path in paths]
-    return with_trace_findings(with_analyses(load_run(paths), stores=stores)), stores[0].locate()
+def load_as_run(paths: Sequence[str]) -> MergedRun:
+    """For `check` and `compare`, which take whatever `load` does. A trace stands for a run of its traced steps."""
+    document, _ = load(paths)
+    if isinstance(document, MergedRun):
+        return document
+    steps, seconds = len(document.steps), sum(step.seconds for step in document.steps)
+    parts = {part: sum(step.parts.get(part, 0.0) for step in document.steps) for part in STEP_PARTS}
+    return MergedRun(
+        topology=Topology(devices=len(document.devices)),
+        steps=steps,
+        throughput=Throughput(global_steps_per_second=ratio(steps, seconds)),
+        time=StepTime(steps=steps, seconds=seconds, parts=parts),
+        findings=document.findings,
+        absent=dict.fromkeys((FigureName.COUNTS, FigureName.STEADY_SAMPLES_PER_SECOND), "this is only a trace"),
+        notes=["This is a trace, not a run folder. It covers a few steps, which recording slows.", *document.notes],
+    )
 
 
 def with_analyses(run: MergedRun, analyse: Analyse = analyse, *, stores: Sequence[Store] = ()) -> MergedRun:

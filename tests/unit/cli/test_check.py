@@ -3,7 +3,7 @@
 import pytest
 
 from tests.unit.documents import finding, job, summary, write_folder
-from tests.unit.report.examples import read_in_mid_step, sick
+from tests.unit.report.examples import evaluation, read_in_mid_step, sick
 from xla_callbacks.cli.main import main
 
 COUNTS = {"steps": 30, "compiles": 2, "device_reads": 15, "fallbacks": {"aten::a": 30, "aten::b": 3}}
@@ -41,6 +41,35 @@ def test_findings(check, severity, flags, status):
 def test_a_budget_holds_up_to_its_limit(check, flag, kept, broken):
     run = summary(counts_after_warmup=COUNTS)
     assert (check(run, flag, kept)[0], check(run, flag, broken)[0]) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("flag", "kept", "broken"), list(zip(FLAGS, ["2", "0.5", "33", "100"], ["1", "0.49", "32", "100.1"], strict=True))
+)
+def test_a_run_that_only_evaluated_is_judged_by_its_evaluation(check, flag, kept, broken):
+    run = summary([], evaluation=evaluation(**COUNTS))
+    assert (check(run)[0], check(run, flag, kept)[0], check(run, flag, broken)[0]) == (0, 0, 1)
+
+
+@pytest.mark.parametrize("flag", FLAGS)
+def test_an_evaluation_that_never_warmed_up_does_not_pass_alone(check, flag):
+    short = evaluation() | {"counts_after_warmup": None, "steady_samples_per_second": None}
+    status, text = check(summary([], evaluation=short), flag, "1")
+    assert status == 1 and "not measured (evaluation has no" in text
+    status, text = check(summary(evaluation=short), flag, "1")
+    assert status == 0 and ("training only" in text) == ("max" in flag)
+
+
+def test_counts_cover_training_and_evaluation(check):
+    run = summary(counts_after_warmup=COUNTS, evaluation=evaluation(steps=1000, compiles=3, fallbacks={"aten::a": 7}))
+    status, text = check(run, *(word for flag in FLAGS for word in (flag, "4")))
+    assert status == 1 and "FAILED    compiles after warm-up: 5 (2 in training, 3 in evaluation)" in text
+    assert "per step after warm-up: 0.5 (0.5 in" in text and "ops after warm-up: 40 (" in text
+    assert "steady samples per second: 80;" in text
+
+
+def test_an_evaluation_whose_counts_are_unknown_does_not_pass(check):
+    assert check(summary(evaluation=evaluation(compiles=None)), "--max-compiles", "9")[0] == 1
 
 
 def test_warm_up_does_not_count(check):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.unit.documents import HEALTHY, finding, summary, windows, write_folder
-from tests.unit.report.examples import SLOW_LOADER, paced, sick
+from tests.unit.report.examples import SLOW_LOADER, evaluation, paced, sick
 from xla_callbacks.cli.main import main
 
 
@@ -93,6 +93,30 @@ def test_scaling_allows_for_a_smaller_batch_per_device(compare):
 def test_a_run_without_steps_or_that_failed_says_so(compare):
     text = compare(summary(), summary([], status="failed", error={"type": "KeyError", "step": 1}))
     assert text.startswith("The rates cannot be compared") and "After: The run failed (KeyError)" in text
+
+
+@pytest.mark.parametrize(
+    ("unknown", "rates"),
+    [
+        ([], "steady rate of evaluation went from 100 to 150 samples/s."),
+        (["steady_samples_per_second"], "overall rate of evaluation went from 50 to 75 samples/s, with compiles."),
+        (
+            ["steady_samples_per_second", "samples_per_second"],
+            "overall rate of evaluation went from 6.25 to 9.38 batch",
+        ),
+    ],
+)
+def test_runs_that_only_evaluated_are_compared_like_with_like(compare, unknown, rates):
+    text = compare(
+        summary([], evaluation=evaluation() | dict.fromkeys(unknown)), summary([], evaluation=evaluation(150))
+    )
+    assert text.startswith(f"50% faster. The {rates}") and "Steps" not in text
+
+
+def test_evaluation_is_shown_beside_training(compare):
+    text = compare(summary(evaluation=evaluation(compiles=12)), summary(evaluation=evaluation(300)))
+    assert "The steady rate went from 80 to 80" in text
+    assert "Evaluation Before After Change Steady samples/s 100 300 3x" in text and "after warm-up 12 0 -100%" in text
 
 
 def test_a_missing_run_is_unusable_input(tmp_path, capsys):

@@ -1,6 +1,7 @@
 """`xla-callbacks report`."""
 
 import json
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import fsspec
@@ -198,3 +199,20 @@ def test_a_parent_stands_for_its_only_run_and_lists_several(in_a_bucket, tmp_pat
     (second / "summary.json").write_text(json.dumps(summary()))
     status, _, said = report()
     assert status == 2 and f"2 run folders: {parent}/version_0/_xla_profile, {parent}/version_1/_xla_profile." in said
+
+
+def test_check_and_compare_take_a_parent_folder(tmp_path, capsys):
+    before, after = (str(tmp_path / name) for name in "ab")
+    for name in "ab":
+        write_folder(tmp_path / name / "logs/version_0/_xla_profile", [summary()])
+    assert (main(["check", after, "--max-compiles", "0"]), main(["compare", before, after])) == (0, 0)
+    assert "went from 80 to 80" in capsys.readouterr().out
+    assert main(["check", str(tmp_path)]) == 2 and "holds 2 run folders" in capsys.readouterr().err
+
+
+def test_check_and_compare_take_traces(tmp_path, capsys):
+    write_trace(tmp_path / "a.trace.json")
+    assert main(["check", str(tmp_path), "--fail-on", "warning"]) == 1 and "collective_bound" in capsys.readouterr().out
+    traces = str(Path(__file__).parents[2] / "stored/format-1/plugins")
+    assert main(["check", traces, "--max-compiles", "9"]) == 1 and "(this is only a trace)" in capsys.readouterr().out
+    assert main(["compare", traces, traces]) == 0 and capsys.readouterr().out.startswith("No change")

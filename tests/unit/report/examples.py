@@ -55,6 +55,22 @@ def paced(step_seconds: list[float], *, batch: int = 8, **changes: object) -> Do
     return summary(records, **changes)
 
 
+def evaluation(rate: float = 100.0, **after_warmup: object) -> Document:
+    """30 batches of 8, of which 20 came after warm-up. `rate` is the steady one, and twice the overall one."""
+    counts = {"steps": 20, "compiles": 0, "executions": 20, "barriers": 20, "device_reads": 0, "fallbacks": {}}
+    return {
+        "runs": 1,
+        "batches": 30,
+        "samples": 240,
+        "seconds": 480 / rate,
+        "samples_per_second": rate / 2,
+        "steady_samples_per_second": rate,
+        "compiles": 1,
+        "device_reads": 0,
+        "counts_after_warmup": counts | after_warmup,
+    }
+
+
 def pod(folder: Path, size: int, *, slow: int | None = None, missing: tuple[int, ...] = (), **changes: object) -> str:
     """In lockstep: what the slow rank spends on input, the others spend waiting."""
     waiting = windows(copies=size, parts=HEALTHY if slow is None else HEALTHY | {"device_wait": 0.178})

@@ -1,24 +1,28 @@
 """The report on two runs."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from xla_callbacks.base.text import ABSENT, counted, duration, number, percent, size
 from xla_callbacks.measure.windows import ratio
 from xla_callbacks.report import comparison
 from xla_callbacks.report.blocks import Facts, Figure, Note, Report, Section, Table, Verdict
 from xla_callbacks.report.comparison import RateChange, Saving, Scaling
-from xla_callbacks.report.figures import median_known, parts_per_step, problems, why_absent
+from xla_callbacks.report.figures import fallback_calls, median_known, parts_per_step, problems, why_absent
 from xla_callbacks.report.views import overview
 from xla_callbacks.report.views.findings import card, cost
 from xla_callbacks.report.views.words import joined, section, sentence, setting_text, whole
 from xla_callbacks.schema.findings import Finding
 from xla_callbacks.schema.merged import MergedRun
-from xla_callbacks.schema.names import STEP_PARTS, Basis, FigureName, Severity, Unit
-from xla_callbacks.schema.run import Summary
+from xla_callbacks.schema.names import STEP_PARTS, Basis, FigureName, Phase, Severity, Unit
+from xla_callbacks.schema.run import Counts, Evaluations, Summary
 
 _COLUMNS = ["", "Before", "After", "Change"]
 
 Runs = tuple[MergedRun, MergedRun]
+Side = TypeVar("Side")
+# A row of a table: its label, how to get its figure from either side, and how to write that.
+Row = tuple[str, Callable[[Side], float | None], Callable[[float | None], str]]
 
 
 def comparison_report(runs: Runs, locations: tuple[str, str]) -> Report:
@@ -26,10 +30,12 @@ def comparison_report(runs: Runs, locations: tuple[str, str]) -> Report:
     change = comparison.rate_change(before, after)
     scaling = change and comparison.scaling(before, after, change)
     saving = change and comparison.saving(before, after, change)
+    leading = change or comparison.evaluation_change(before, after)
     new = comparison.only_in(after, before)
     sections = [
         section("The run", _totals(runs, change.unit if change else Unit.SAMPLES)),
         _step(runs, change.basis if change else Basis.GLOBAL),
+        section("Evaluation", _evaluation(runs)),
         _findings("Findings that are gone", comparison.only_in(before, after), before),
         _findings("Problems that remain", [finding for finding in problems(after) if finding not in new], after),
         Section("Findings that are new", [card(finding, after.seconds) for finding in new]) if new else None,
@@ -38,7 +44,7 @@ def comparison_report(runs: Runs, locations: tuple[str, str]) -> Report:
     return Report(
         location=" -> ".join(locations),
         context=[],
-        verdict=_verdict(change),
+        verdict=_verdict(leading),
         notices=_notices(runs, change),
         figures=[*(_gain(saving) if saving else ()), *(_scaling(scaling) if scaling else ())],
         cards=[],
@@ -50,11 +56,17 @@ def _verdict(change: RateChange | None) -> Verdict:
     if change is None:
         return Verdict(Severity.INFO, "The rates cannot be compared", "One of the runs has none.")
     name = "steady" if change.basis is Basis.STEADY else "overall"
-    rates = f"The {name} rate went from {number(change.before)} to {number(change.after)} {change.unit}/s"
+    of_evaluation = change.phase is Phase.EVAL
+    rate = f"{name} rate of evaluation" if of_evaluation else f"{name} rate"
+    unit = "batches" if of_evaluation and change.unit is Unit.STEPS else change.unit
+    rates = f"The {rate} went from {number(change.before)} to {number(change.after)} {unit}/s"
     if change.is_within_spread:
         within = f"({_signed(change.factor)}), which is within the spread of the windows ({percent(change.spread)})."
         return Verdict(Severity.INFO, "No clear change", f"{rates} {within}")
-    if change.spread is None:
+    if of_evaluation:
+        included = "" if change.basis is Basis.STEADY else ", with compiles"
+        detail = f"{rates}{included}. It has no windows to tell how much of that is noise."
+    elif change.spread is None:
         detail = f"{rates}. There are too few windows to tell how much of that is noise."
     else:
         detail = f"{rates}; the spread of the windows is {percent(change.spread)}."
@@ -106,20 +118,39 @@ def _scaling(scaling: Scaling) -> list[Figure]:
 
 
 def _totals(runs: Runs, unit: Unit) -> Table | None:
-    def fallbacks(run: Summary) -> float | None:
-        return None if run.counts.fallbacks is None else sum(run.counts.fallbacks.values())
-
-    measures: list[tuple[str, Callable[[Summary], float | None], Callable[[float | None], str]]] = [
+    measures: list[Row[Summary]] = [
         (f"Steady {unit}/s", lambda run: run.throughput.rate(Basis.STEADY, unit), number),
         (f"Overall {unit}/s", lambda run: run.throughput.rate(Basis.GLOBAL, unit), number),
         ("Steps", lambda run: run.steps, whole),
         ("Compiles", lambda run: run.counts.compiles, whole),
         ("Executions per step", lambda run: ratio(run.counts.executions, run.steps), number),
         ("Device reads per step", lambda run: ratio(run.counts.device_reads, run.steps), number),
-        ("Fallback calls", fallbacks, whole),
+        ("Fallback calls", lambda run: fallback_calls(run.counts), whole),
         ("Peak memory", lambda run: run.memory.peak_bytes, size),
     ]
-    values = [(label, measure(runs[0]), measure(runs[1]), write) for label, measure, write in measures]
+    return _side_by_side(measures if any(run.steps for run in runs) else measures[-1:], *runs)
+
+
+def _evaluation(runs: Runs) -> Table | None:
+    measures: list[Row[Evaluations]] = [
+        ("Steady samples/s", lambda done: done.steady_samples_per_second, number),
+        ("Overall samples/s", lambda done: done.samples_per_second, number),
+        ("Batches", lambda done: done.batches, whole),
+        ("Time", lambda done: done.seconds, duration),
+        ("Compiles", lambda done: done.compiles, whole),
+        ("Compiles after warm-up", lambda done: (done.counts_after_warmup or Counts()).compiles, whole),
+        ("Device reads per batch", lambda done: ratio(done.device_reads, done.batches), number),
+        ("Fallback calls after warm-up", lambda done: fallback_calls(done.counts_after_warmup or Counts()), whole),
+    ]
+    return _side_by_side(measures, runs[0].evaluation, runs[1].evaluation)
+
+
+def _side_by_side(measures: Sequence[Row[Side]], before: Side | None, after: Side | None) -> Table | None:
+    """The rows that either side has a figure for."""
+    values = [
+        (label, measure(before) if before else None, measure(after) if after else None, write)
+        for label, measure, write in measures
+    ]
     rows = [
         [label, write(old), write(new), _signed(ratio(new, old))]
         for label, old, new, write in values

@@ -5,7 +5,15 @@ from dataclasses import replace
 from xla_callbacks.base.text import ABSENT, counted, duration, number, percent, size
 from xla_callbacks.measure.windows import ratio
 from xla_callbacks.report.blocks import Breakdown, Command, Figure, Note, Share, Verdict
-from xla_callbacks.report.figures import parts_per_step, problems, sum_known, usual_time, why_absent, why_unjudged
+from xla_callbacks.report.figures import (
+    only_evaluated,
+    parts_per_step,
+    problems,
+    sum_known,
+    usual_time,
+    why_absent,
+    why_unjudged,
+)
 from xla_callbacks.report.views.findings import verdict_on
 from xla_callbacks.report.views.words import joined, sentence, viewer_command
 from xla_callbacks.schema.merged import MergedRun
@@ -55,7 +63,7 @@ def verdict(run: MergedRun) -> Verdict:
         return verdict_on(found, run.seconds)
     if why_unjudged(run):
         return Verdict(Severity.WARNING, "The run could not be judged", "Its figures may miss much of what it did.")
-    if not run.steps and run.evaluation:
+    if only_evaluated(run):
         return Verdict("good", "No problem found", "This run only evaluated.")
     if not run.steps:
         return Verdict(Severity.INFO, "No training step finished", "There is nothing to judge yet.")

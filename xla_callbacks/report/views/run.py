@@ -84,6 +84,7 @@ def _evaluation(run: Summary) -> Facts | None:
     items = [
         ("Time", duration(done.seconds)),
         ("Samples/s", joined(number(done.samples_per_second), FigureName.EVALUATION in run.estimated and "estimated")),
+        *([("Steady samples/s", number(done.steady_samples_per_second))] if done.steady_samples_per_second else []),
         ("Runs", whole(done.runs)),
         ("Batches", whole(done.batches)),
         ("Compiles", whole(done.compiles)),
