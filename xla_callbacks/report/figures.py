@@ -48,6 +48,11 @@ def only_evaluated(run: Summary) -> bool:
     return not run.steps and run.evaluation is not None
 
 
+def run_seconds(run: Summary) -> float | None:
+    """The time of which a finding's cost is a share. A run that only evaluated has no wall time of training."""
+    return run.seconds or (run.evaluation.seconds if run.evaluation else None)
+
+
 def why_unjudged(run: Summary) -> str | None:
     """Why its figures and findings cannot be taken for those of the whole run, if they cannot."""
     if run.unmeasured_from_step is not None:

@@ -8,7 +8,7 @@ from xla_callbacks.report.blocks import Card, SourcePlace, ThreadStack, Verdict
 from xla_callbacks.report.views.words import joined, sentence
 from xla_callbacks.schema.findings import Finding, Frame, Site, StallDetails
 from xla_callbacks.schema.merged import RankDetails, details_of
-from xla_callbacks.schema.names import Kind, Phase
+from xla_callbacks.schema.names import Kind, Phase, Severity
 
 HEADLINES = {
     Kind.RECOMPILATION: "The run keeps compiling new graphs",
@@ -32,6 +32,12 @@ HEADLINES = {
     Kind.STALL: "The run stalled",
     Kind.CONFIGURATION: "A setting needs attention",
 }
+# An `info` finding of these kinds is over, or was never a fault.
+_MILD_HEADLINES = {
+    Kind.RECOMPILATION: "Compiling took much of the run",
+    Kind.STALL: "Ranks waited for another's pause",
+}
+NOTABLE_SHARE = 0.1  # of the run: a finding that cost less never heads a report for its cost alone
 _NAMING_RANKS = (Kind.STRAGGLER, Kind.RANK_DIVERGENCE, Kind.STALL)  # in their messages
 _PHASES = {Phase.EVAL: "in evaluation", Phase.TRACE: "seen in a trace"}
 
@@ -62,16 +68,39 @@ def cost(finding: Finding, run_seconds: float | None) -> str:
     return f"{lost} ({percent(share)} of the run)" if share is not None and share <= 1 else lost
 
 
-def verdict_on(problems: Sequence[Finding], run_seconds: float | None) -> Verdict:
-    """The first problem speaks for all: findings come most important first."""
-    first, others = problems[0], len(problems) - 1
-    lost = cost(first, run_seconds)
-    detail = joined(
-        lost and sentence(f"that cost {lost}"),
-        others and sentence(counted(others, "more problem follows", "more problems follow")),
-        by=" ",
-    )
-    return Verdict(first.severity, headline(first), detail)
+def costliest(findings: Sequence[Finding], run_seconds: float | None) -> Finding | None:
+    """The finding that cost most, of any severity, if that was a notable share of the run."""
+    worst = max(findings, key=_cost_to_the_run, default=None)
+    return worst if worst and (ratio(_cost_to_the_run(worst), run_seconds) or 0.0) >= NOTABLE_SHARE else None
+
+
+def verdict_on(findings: Sequence[Finding], run_seconds: float | None) -> Verdict | None:
+    """It always names the largest cost. None if there is neither a problem nor a notable cost.
+
+    A problem keeps the headline if it is critical, or if its cost is unknown and so cannot be set against another.
+    """
+    problems, largest = [finding for finding in findings if finding.is_problem], costliest(findings, run_seconds)
+    worst = problems[0] if problems else largest
+    if worst is None:
+        return None
+    first = largest if largest and worst.severity is not Severity.CRITICAL and _cost_to_the_run(worst) else worst
+    lost, others = cost(first, run_seconds), sum(problem is not first for problem in problems)
+    more = "more problem" if first.is_problem else "problem"
+    detail = [
+        lost and f"that cost {lost}",
+        largest
+        and _cost_to_the_run(largest) > _cost_to_the_run(first)
+        and f"the largest cost is {largest.kind}, at {cost(largest, run_seconds)}",
+        others and counted(others, f"{more} follows", f"{more}s follow"),
+        not problems and "nothing calls for a warning",
+    ]
+    said = headline(first) if first.is_problem else _MILD_HEADLINES.get(first.kind, headline(first))
+    return Verdict(worst.severity, said, " ".join(sentence(str(piece)) for piece in detail if piece))
+
+
+def _cost_to_the_run(finding: Finding) -> float:
+    """0 if it is unknown, as for a finding that covers only the steps of a trace."""
+    return 0.0 if finding.phase is Phase.TRACE else finding.seconds_lost or 0.0
 
 
 def headline(finding: Finding) -> str:
