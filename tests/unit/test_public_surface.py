@@ -17,6 +17,7 @@ OPTIONS = {
     "profiling_warmup_steps_eval",
     "profiling_steps_eval",
     "profiling_every_steps",
+    "profiling_max_traces",
     "profiling_ranks",
     "profiling_dir",
     "profiling_silence",

@@ -86,7 +86,7 @@ def masked_finding(finding: Finding) -> Finding:
 
 def masked_summary(summary: Summary) -> Summary:
     # Nearly all of a summary is its windows and pauses, which hold no text.
-    texts = masked_document(replace(summary, throughput=None, events=None))  # type: ignore[arg-type]
+    texts = masked_document(replace(summary, throughput=None, events=None))
     return replace(texts, throughput=summary.throughput, events=summary.events)
 
 

@@ -73,7 +73,7 @@ class Sender:
                     "They are lost until that changes. Training goes on.",
                 )
             return
-        if trouble and outbox.spool:
+        if trouble and outbox.spool and "local copy" not in self._faults:
             self._faults.warn(
                 "storage",
                 f"cannot write to {where} ({trouble}). "

@@ -16,6 +16,7 @@ from xla_callbacks.base.options import FLAGS_VARIABLE, resolve
         ({"throughput_window_steps": 0}, "throughput_window_steps must be a whole number of at least 1"),
         ({"profiling_step": 3}, "unknown option profiling_step.*profiling_steps"),
         ({"profiling_every_steps": 2}, "windows would overlap"),
+        ({"profiling_max_traces": 1}, "profiling_max_traces must be a whole number of at least 2"),
         ({"profiling_ranks": "first"}, "profiling_ranks must be 'hosts', 'all' or a list"),
         ({"profiling_dir": ""}, "profiling_dir must be a path"),
         ({"profiling_silence": ["host_sinc"]}, "host_sinc.*host_sync"),

@@ -1,10 +1,13 @@
 import tempfile
-import threading
 
 import pytest
 
 from tests.unit import documents
+from tests.unit.storage.waiting import eventually
 from xla_callbacks.base.faults import Faults
+from xla_callbacks.schema.codec import checked
+from xla_callbacks.schema.names import Phase
+from xla_callbacks.schema.run import Summary, Window
 from xla_callbacks.storage import capture
 from xla_callbacks.storage.writer import RunWriter
 
@@ -15,43 +18,48 @@ class Job:
     def __init__(self, url, rank=0, world_size=1, host="host-0", **callbacks):
         self.rank, self.world_size, self.status = rank, world_size, "running"
         self.records, self.requests, self.faults = [], [], Faults()
-        self.ticks = threading.Semaphore(0)
         callbacks = {
             "summarise": self.summary,
             "on_capture": self.requests.append,
-            "on_tick": self.ticks.release,
+            "traces_kept": 10,
         } | callbacks
         self.writer = RunWriter(str(url), rank=rank, host=host, main=rank == 0, faults=self.faults, **callbacks)
 
     def summary(self):
-        return documents.summary(list(self.records), rank=self.rank, world_size=self.world_size, status=self.status)
+        made = documents.summary(list(self.records), rank=self.rank, world_size=self.world_size, status=self.status)
+        return checked(made, Summary)
+
+    @property
+    def attempt(self):
+        return self.writer.stamp(self.summary()).attempt
 
     def train(self, windows=1):
         for _ in range(windows):
             done = len(self.records)
             self.records.append(documents.window(10 * done + 1, copies=self.world_size, start_seconds=float(done)))
-            self.writer.add_window(self.records[-1])
+            self.writer.add_window(checked(self.records[-1], Window))
             self.writer.changed()
         return self
 
     def trace(self, data=b"trace", first_step=11, last_step=13, phase="train"):
-        self.writer.add_trace(data, first_step=first_step, last_step=last_step, phase=phase)
+        self.writer.add_trace(data, first_step=first_step, last_step=last_step, phase=Phase(phase))
         return self
 
     def saved(self):
         assert self.writer.flush(30)
         return self
 
-    def finish(self, timeout=30):
+    def finish(self, hurried=False):
         self.status = "finished"
         self.writer.changed(urgent=True)
-        self.writer.close(timeout)
+        self.writer.close(hurried=hurried)
         return self
 
-    def wait_ticks(self, count):
-        while self.ticks.acquire(blocking=False):
-            pass
-        assert all(self.ticks.acquire(timeout=30) for _ in range(count))
+    def wait_rounds(self, count):
+        """Each with a look for capture requests, if the folder works."""
+        for _ in range(count):
+            self.writer._sender._next_poll = 0.0
+            eventually(self.writer._sender.worker.request_round())
 
     @property
     def warnings(self):
@@ -78,4 +86,4 @@ def start(spools, monkeypatch):
 
     yield start
     for job in jobs:
-        job.writer.close(30)
+        job.writer.close(hurried=False)

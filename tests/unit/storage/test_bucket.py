@@ -1,6 +1,7 @@
 """Through s3fs to moto's S3 server on loopback."""
 
 import argparse
+import http.server
 import os
 import socket
 import threading
@@ -15,7 +16,7 @@ from tests.unit.storage.waiting import eventually
 from xla_callbacks.base.errors import InputError
 from xla_callbacks.cli import capture as command
 from xla_callbacks.merge.run import load_run
-from xla_callbacks.storage import outlet
+from xla_callbacks.storage import writer
 from xla_callbacks.storage.reader import is_run_folder
 from xla_callbacks.storage.stores import open_store
 
@@ -73,8 +74,8 @@ def test_ranks_and_attempts_merge_from_a_bucket(url, start, spools):
     assert store.exists("earlier/attempt-001/summary.json")
     assert store.read("plugins/profile/attempt-002_steps-11-13/host-0_rank-00000.xplane.pb") == b"rank 0"
     run = load_run([url])
-    assert (run["attempt"], run["ranks"], run["samples"], run["notes"]) == (2, [0, 1], 480, [])
-    assert run["traces"][0]["url"] == f"{url}/{run['traces'][0]['path']}"
+    assert (run.attempt, run.ranks, run.samples, run.notes) == (2, [0, 1], 480, [])
+    assert run.traces[0].url == f"{url}/{run.traces[0].path}"
 
 
 def test_only_one_writer_can_claim_an_attempt(url):
@@ -87,37 +88,75 @@ def test_the_server_goes_away_and_comes_back(url, server, start, spools):
     assert not job.train().trace().writer.flush(30)
     (warning,) = job.warnings
     assert url in warning and job.writer.location in warning
-    assert load_run([job.writer.location])["steps"] == 20
+    assert load_run([job.writer.location]).steps == 20
     with pytest.raises(InputError, match="cannot read s3://"):
         load_run([url])
     server.start()
     eventually(lambda: job.writer.location == url)
     job.train().finish()
     run = load_run([url])
-    assert (run["steps"], len(run["traces"]), len(job.warnings), os.listdir(spools)) == (30, 1, 1, [])
-    assert open_store(url).read(run["traces"][0]["path"]) == b"trace"
+    assert (run.steps, len(run.traces), len(job.warnings), os.listdir(spools)) == (30, 1, 1, [])
+    assert open_store(url).read(run.traces[0].path) == b"trace"
 
 
 def test_a_missing_bucket_leaves_a_local_copy(url, start):
     job = start(f"s3://no-such-bucket-{uuid.uuid4().hex}/run").train().trace().finish()
     assert len(job.warnings) == 1 and job.writer.location in job.warnings[0]
-    assert load_run([job.writer.location])["status"] == "finished"
+    assert load_run([job.writer.location]).status == "finished"
 
 
-def test_a_server_that_hangs_delays_neither_the_spool_nor_the_ticks(start, spools, monkeypatch):
-    monkeypatch.setattr(outlet, "SILENT_SECONDS", 0.05)
+def test_a_server_that_hangs_delays_neither_the_spool_nor_the_script(start, spools, monkeypatch):
+    monkeypatch.setattr(writer, "SILENT_SECONDS_IN_TRAINING", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         point_at(monkeypatch, silent.getsockname()[1])
         job = start("s3://bucket/run").train().trace()
         with silent.accept()[0]:
             eventually(lambda: job.warnings)
-            job.train().wait_ticks(3)
+            assert job.train().writer.wait_for_local_copy()
             assert not job.writer.flush(0.02)
-            assert Path(job.writer.local_path(job.writer.stamp({})["traces"][0]["path"])).read_bytes() == b"trace"
-            job.finish(timeout=0.02)
-            eventually(lambda: load_run([job.writer.location])["status"] == "finished")
+            assert Path(job.writer.local_path(job.writer.traces[0].path)).read_bytes() == b"trace"
+            job.finish()
+            eventually(lambda: load_run([job.writer.location]).status == "finished")
             assert len(job.warnings) == 1 and job.writer.location in job.warnings[0]
     eventually(lambda: not any(thread.name.startswith("xla-callbacks") for thread in threading.enumerate()))
+
+
+class Refusal(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        body = b'{"error": {"code": 401, "message": "who are you?"}}'
+        self.send_response(401)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *details):
+        pass
+
+
+def test_refused_access_is_one_warning_and_the_users_own_requests_still_log(start, caplog, monkeypatch):
+    monkeypatch.setenv("GCSFS_NO_TELEMETRY", "1")  # or a new client may probe the cloud's metadata server
+    gcsfs = pytest.importorskip("gcsfs.core")
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Refusal)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+
+    class Loopback(gcsfs.GCSFileSystem):
+        protocol = ("loopback",)
+
+        def __init__(self, **keywords):  # anonymous, so that it looks for no credentials
+            super().__init__(project="dummy", token="anon", endpoint_url=f"http://127.0.0.1:{server.server_port}")
+
+    fsspec.register_implementation("loopback", Loopback, clobber=True)
+    try:
+        job = start("loopback://bucket/run").train()
+        job.wait_rounds(3)
+        job.finish()
+        assert [record.name for record in caplog.records] == ["xla_callbacks"] and "who are you" in job.warnings[0]
+        with pytest.raises(Exception, match="who are you"):
+            Loopback().cat_file("bucket/theirs")
+        assert caplog.records[-1].name == "gcsfs"
+    finally:
+        server.shutdown()
+        server.server_close()
 
 
 def test_capture_through_a_bucket(url, start, capsys):

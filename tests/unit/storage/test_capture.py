@@ -33,15 +33,20 @@ def test_only_new_requests_are_delivered_and_each_once(start, tmp_path):
     store = open_store(str(tmp_path))
     capture.post(store, CaptureRequest(5, 1))
     job = start(tmp_path).saved()
-    job.wait_ticks(2)
+    job.wait_rounds(2)
     asked = [CaptureRequest(50, 2), CaptureRequest(50, 2)]
     for count, request in enumerate(asked, start=1):
         capture.post(store, request)
         eventually(lambda: len(job.requests) == count)  # noqa: B023
-        job.wait_ticks(3)
-    for junk in ("", "[1]", '{"first_step": 1, "steps": 0, "id": "a", "expires_at": 0}'):
+        job.wait_rounds(3)
+    for junk in (
+        "",
+        "[1]",
+        '{"first_step": 1, "steps": 1}',
+        '{"first_step": 1, "steps": 0, "id": "a", "expires_at": 0}',
+    ):
         store.write("capture.json", junk.encode())
-        job.wait_ticks(2)
+        job.wait_rounds(2)
     assert (job.requests, job.warnings) == (asked, [])
 
 
@@ -108,13 +113,13 @@ def test_bad_options(option, capsys):
 )
 def test_no_rank_can_pass_the_first_step_before_it_sees_the_request(step_seconds, length, into_window, clock_error):
     parts = dict.fromkeys(documents.HEALTHY, 0.0) | {"device_wait": step_seconds}
-    summary = documents.summary(documents.windows(2 * length, length=length, parts=parts))
+    summary = documents.typed(documents.summary(documents.windows(2 * length, length=length, parts=parts)))
     since = into_window * length * step_seconds + 6  # with the lag of the writer and of the upload
-    first_step, _ = capture.first_step_for(summary, poll_seconds=3, now=summary["updated_at"] + since + clock_error)
+    first_step, _ = capture.first_step_for(summary, poll_seconds=3, now=summary.updated_at + since + clock_error)
     assert first_step > 2 * length + (since + 3) / step_seconds + 1
     assert (first_step - 3 * length - 4) * step_seconds < 15
 
 
 def test_a_long_window_is_not_waited_out():
-    summary = documents.summary(documents.windows(20_000, length=10_000))
-    assert capture.first_step_for(summary, poll_seconds=1, now=summary["updated_at"] + 5)[0] < 20_300
+    summary = documents.typed(documents.summary(documents.windows(20_000, length=10_000)))
+    assert capture.first_step_for(summary, poll_seconds=1, now=summary.updated_at + 5)[0] < 20_300

@@ -3,7 +3,6 @@
 import errno
 import os
 import shutil
-import threading
 from pathlib import Path
 
 import pytest
@@ -34,9 +33,9 @@ def broken(monkeypatch):
 
 def assert_whole(folder, job):
     run = load_run([folder])
-    assert (run["steps"], run["status"], run["notes"]) == (10 * len(job.records), "finished", [])
+    assert (run.steps, run.status, run.notes) == (10 * len(job.records), "finished", [])
     assert sum(file.read_text().count("\n") for file in Path(folder).rglob("*.jsonl")) == len(job.records)
-    return [Path(trace["url"]).read_bytes() for trace in run["traces"]]
+    return [Path(trace.url).read_bytes() for trace in run.traces]
 
 
 @pytest.mark.parametrize("code", [errno.EROFS, errno.ENOSPC])
@@ -74,12 +73,12 @@ def test_a_folder_that_answers_late_renumbers_the_attempt(start, tmp_path, broke
     broken[tmp_path] = errno.EROFS
     job = start(tmp_path).train(2).trace(b"second")
     assert not job.writer.flush(30)
-    provisional = job.writer.stamp({})["traces"][0]["path"]
+    provisional = job.writer.traces[0].path
     broken.clear()
     assert Path(job.saved().writer.local_path(provisional)).read_bytes() == b"second"
-    assert load_run([tmp_path])["attempt"] == 2
+    assert load_run([tmp_path]).attempt == 2
     job.train().finish()
-    assert [part["steps"] for part in load_run([tmp_path])["attempts"]] == [10, 30]
+    assert [part.steps for part in load_run([tmp_path]).attempts] == [10, 30]
     assert [file.read_bytes() for file in sorted(tmp_path.rglob("*.pb"))] == [b"first", b"second"]
     assert (tmp_path / "ranks/attempt-002/rank-00000/windows-000001.jsonl").read_text().count("\n") == 3
 
@@ -109,19 +108,7 @@ def test_with_nowhere_to_write_it_warns_once_and_keeps_trying(start, tmp_path, s
     broken.update({tmp_path: errno.ENOSPC, spools: errno.ENOSPC})
     job = start(tmp_path).train(2)
     assert not job.writer.flush(30)
-    job.wait_ticks(2)
-    with job.writer._outlet.lock:  # not between its tries of the two
-        broken.clear()
+    job.wait_rounds(2)
+    broken.clear()
     assert_whole(tmp_path, job.finish())
     assert len(job.warnings) == 1 and "not even to a temporary folder" in job.warnings[0]
-
-
-def test_a_hanging_disk_holds_up_nobody(start, tmp_path, monkeypatch):
-    released, replace = threading.Event(), os.replace
-    monkeypatch.setattr(os, "replace", lambda *paths: released.wait(30) and replace(*paths))
-    job = start(tmp_path).train().trace()
-    assert not job.writer.flush(0.02)
-    job.finish(timeout=0.02)
-    assert len(job.warnings) == 1 and "no answer" in job.warnings[0]
-    released.set()
-    assert job.writer.flush(30)

@@ -40,4 +40,4 @@ def test_credentials_reach_no_warning_error_or_file(start):
 def test_an_unknown_protocol_leaves_a_local_copy(start):
     job = start("nosuchthing://bucket/run").train().finish()
     assert len(job.warnings) == 1 and "nosuchthing" in job.warnings[0]
-    assert load_run([job.writer.location])["steps"] == 10
+    assert load_run([job.writer.location]).steps == 10

@@ -10,14 +10,26 @@ import time
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from tests.unit.storage.waiting import eventually
 from xla_callbacks.merge.run import load_run
+from xla_callbacks.schema.codec import as_dict
+from xla_callbacks.schema.findings import Finding
+from xla_callbacks.schema.names import Kind, Severity
+from xla_callbacks.schema.run import DroppedTraces, Summary, Throughput
+from xla_callbacks.schema.trace import TraceAnalysis
 from xla_callbacks.storage import capture, layout, rank_files
+from xla_callbacks.storage.capture import CaptureRequest
+from xla_callbacks.storage.stores import open_store
 
 
 def read(path):
     return json.loads(path.read_text())
+
+
+def bare(**fields):
+    return Summary(**{"steps": 0, "throughput": Throughput()} | fields)
 
 
 def records(folder):
@@ -36,7 +48,7 @@ def test_a_run_leaves_the_documented_files_and_no_thread(start, tmp_path):
         "report.html",
         "summary.json",
     ]
-    assert read(tmp_path / "summary.json") == job.writer.stamp(job.summary())
+    assert read(tmp_path / "summary.json") == as_dict(job.writer.stamp(job.summary()))
     assert records(tmp_path) == job.records
     assert (job.warnings, job.writer.location) == ([], str(tmp_path))
     assert set(threading.enumerate()) <= before
@@ -71,38 +83,81 @@ def test_changes_wait_their_turn_unless_urgent(start, tmp_path, monkeypatch):
 
     def summarise():
         calls.append(None)
-        time.sleep(0.1)  # a 0.1% share of the time then allows one in 100 s
-        return {"calls": len(calls)}
+        return bare(steps=len(calls))
 
-    job = start(tmp_path, summarise=summarise).train().saved()
+    job = start(tmp_path, summarise=summarise).saved()
+    assert not calls
+    job.train().saved()
     for _ in range(20):
         job.train()
         time.sleep(0.001)
     assert len(calls) == 1
     job.writer.changed(urgent=True)
-    eventually(lambda: read(tmp_path / "summary.json")["calls"] == 2)
+    eventually(lambda: read(tmp_path / "summary.json")["steps"] == 2)
 
 
 def test_traces_are_listed_once_written_and_never_overwritten(start, tmp_path):
     job = start(tmp_path).trace(b"a").trace(b"b").trace(b"c", phase="eval").saved()
-    traces = job.writer.stamp({})["traces"]
-    assert [Path(job.writer.local_path(trace["path"])).read_bytes() for trace in traces] == [b"a", b"b", b"c"]
-    job.writer.set_analysis(traces[1]["path"], {"type": "trace"})
+    traces = job.writer.traces
+    assert [Path(job.writer.local_path(trace.path)).read_bytes() for trace in traces] == [b"a", b"b", b"c"]
+    job.writer.set_analysis(traces[1].path, TraceAnalysis(verdict="token=hunter2"))
     job.saved()
     assert [trace.get("analysis") for trace in read(tmp_path / "summary.json")["traces"]] == [
         None,
-        {"type": "trace"},
+        as_dict(TraceAnalysis(verdict="token=***")),
         None,
     ]
 
 
-def test_a_long_run_lists_its_first_and_latest_traces(start, tmp_path, monkeypatch):
-    monkeypatch.setattr(rank_files, "MAX_TRACES", 3)
-    job = start(tmp_path)
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_long_run_keeps_its_first_and_latest_traces(start, tmp_path, spools, caplog, remote):
+    url = f"memory://{tmp_path.name}" if remote else str(tmp_path)
+    start(url).trace(first_step=2, last_step=2).finish()
+    store = open_store(url)
+    store.write("plugins/profile/attempt-002_steps-2-2/theirs.xplane.pb", b"theirs")
+    job = start(url, traces_kept=3)
     for step in range(1, 7):
+        job.trace(first_step=step, last_step=step).saved()
+    assert [trace.first_step for trace in job.writer.traces] == [1, 5, 6]
+    assert len(list(spools.rglob("*.pb"))) == 3 * remote
+    others = set(store.files(layout.TRACES)) - {trace.path for trace in job.writer.traces}
+    assert sorted(path.removeprefix("plugins/profile/") for path in others) == [
+        "attempt-001_steps-2-2/host-0_rank-00000.xplane.pb",
+        "attempt-002_steps-2-2/theirs.xplane.pb",
+    ]
+    assert remote or len(store.names(layout.TRACES)) == 5
+    assert load_run([url]).dropped_traces == DroppedTraces(count=3, first_step=2, last_step=4)
+    assert (caplog.text.count("profiling_max_traces"), job.warnings) == (1, [])
+
+
+def test_the_trace_that_capture_asked_for_and_an_evaluations_are_kept(start, tmp_path):
+    job = start(tmp_path, traces_kept=4).trace(first_step=1, last_step=1).trace(phase="eval").saved()
+    capture.post(open_store(str(tmp_path)), CaptureRequest(4, 1))
+    eventually(lambda: job.requests)
+    for step in range(2, 9):
         job.trace(first_step=step, last_step=step)
-    assert [trace["first_step"] for trace in job.saved().writer.stamp({})["traces"]] == [1, 5, 6]
-    assert len(list(tmp_path.rglob("*.pb"))) == 6
+    assert [trace.first_step for trace in job.saved().writer.traces] == [1, 11, 4, 8]
+
+
+def test_an_idle_run_writes_only_a_heartbeat(start, tmp_path, monkeypatch):
+    job = start(tmp_path, summarise=lambda: replace(job.summary(), updated_at=time.time()))
+    job.train().saved()
+    before = read(tmp_path / "summary.json")
+    heartbeat = tmp_path / layout.heartbeat_file(1, 0)
+    assert not heartbeat.exists()
+    monkeypatch.setattr(rank_files, "HEARTBEAT_SECONDS", 0.05)
+    job.writer.changed(urgent=True)
+    eventually(heartbeat.exists)
+    first = read(heartbeat)
+    eventually(lambda: read(heartbeat)["updated_at"] > first["updated_at"] > before["updated_at"])
+    assert (read(tmp_path / "summary.json"), first["every_seconds"]) == (before, 0.05)
+
+
+def test_a_closed_run_goes_on_with_the_same_attempt(start, tmp_path):
+    job = start(tmp_path).train().finish()
+    job.writer.reopen()
+    job.train().finish()
+    assert (job.attempt, read(tmp_path / "summary.json")["steps"], records(tmp_path)) == (1, 20, job.records)
 
 
 def test_a_window_that_changes_is_written_afresh(start, tmp_path):
@@ -113,13 +168,14 @@ def test_a_window_that_changes_is_written_afresh(start, tmp_path):
 
 
 def test_files_are_strict_json(start, tmp_path):
-    start(tmp_path, summarise=lambda: {"rate": [math.nan, math.inf, 1.5], "path": Path("a")}).finish()
-    assert read(tmp_path / "summary.json") == {"rate": [None, None, 1.5], "path": "a", "attempt": 1, "traces": []}
+    details = {"rate": [math.nan, math.inf, 1.5], "path": Path("a\udcff")}
+    summary = bare(findings=[Finding(Kind.STALL, Severity.INFO, "", details=details)])
+    start(tmp_path, summarise=lambda: summary).finish()
+    assert read(tmp_path / "summary.json")["findings"][0]["details"] == {"rate": [None, None, 1.5], "path": "a\\udcff"}
 
 
-@pytest.mark.parametrize("callback", ["summarise", "on_tick"])
-def test_a_callback_that_raises_costs_one_warning_and_no_record(start, tmp_path, callback):
-    job = start(tmp_path, **{callback: lambda: 1 / 0}).train().saved()
+def test_a_callback_that_raises_costs_one_warning_and_no_record(start, tmp_path):
+    job = start(tmp_path, summarise=lambda: 1 / 0).train().saved()
     eventually(lambda: job.warnings)
     job.train().finish()
     assert len(job.warnings) == 1 and "ZeroDivisionError" in job.warnings[0]
@@ -136,7 +192,7 @@ def test_a_second_run_destroys_nothing(start, tmp_path):
     assert (tmp_path / "earlier/attempt-001/report.html").read_text() == "first page"
     assert not (tmp_path / "report.html").exists()
     assert read(tmp_path / "summary.json")["attempt"] == 2
-    assert start(tmp_path, rank=1).saved().writer.stamp({})["attempt"] == 1
+    assert start(tmp_path, rank=1).saved().attempt == 1
 
 
 def test_foreign_summaries_are_kept_too(start, tmp_path):
@@ -148,7 +204,7 @@ def test_foreign_summaries_are_kept_too(start, tmp_path):
 
 def test_writers_of_one_rank_at_once_get_different_attempts_and_the_latest_gets_the_top(start, tmp_path):
     jobs = [start(tmp_path) for _ in range(6)]
-    attempts = {job.saved().writer.stamp({})["attempt"]: job for job in jobs}
+    attempts = {job.saved().attempt: job for job in jobs}
     assert sorted(attempts) == [1, 2, 3, 4, 5, 6]
     for attempt in sorted(attempts, reverse=True):
         attempts[attempt].train().finish()
@@ -169,14 +225,14 @@ def test_a_forked_child_neither_writes_nor_waits(start, tmp_path):
     if (child := os.fork()) == 0:
         signal.alarm(20)
         flushed = job.train().trace().writer.flush(1000)
-        job.finish(1000)
+        job.finish()
         os._exit(int(flushed))
     assert os.waitpid(child, 0)[1] == 0
     assert (len(records(tmp_path)), list(tmp_path.rglob("*.pb"))) == (1, [])
 
 
 def test_flush_works_at_every_line_that_a_signal_could_interrupt(start, tmp_path):
-    job, flushed = start(tmp_path, summarise=dict), []
+    job, flushed = start(tmp_path, summarise=bare), []
 
     def interrupt(frame, event, argument):
         if event == "line" and "xla_callbacks/storage" in frame.f_code.co_filename:
@@ -187,7 +243,7 @@ def test_flush_works_at_every_line_that_a_signal_could_interrupt(start, tmp_path
     sys.settrace(interrupt)
     try:
         job.train().trace().saved()
-        job.writer.set_analysis(job.writer.stamp({})["traces"][0]["path"], {"type": "trace"})
+        job.writer.set_analysis(job.writer.traces[0].path, TraceAnalysis())
         job.finish()
     finally:
         sys.settrace(previous)
@@ -198,13 +254,15 @@ KILLED = """
 import sys, time
 from tests.unit import documents
 from xla_callbacks.base.faults import Faults
+from xla_callbacks.schema.codec import checked
+from xla_callbacks.schema.run import Window
 from xla_callbacks.storage.writer import RunWriter
 made = []
-writer = RunWriter(sys.argv[1], rank=0, host="h", main=True, faults=Faults(), on_capture=print, on_tick=list,
-                   summarise=lambda: documents.summary(made[:], status="running"))
+writer = RunWriter(sys.argv[1], rank=0, host="h", main=True, faults=Faults(), on_capture=print, traces_kept=2,
+                   summarise=lambda: documents.typed(documents.summary(made[:], status="running")))
 for done in range(100_000):
     made.append(documents.window(10 * done + 1, start_seconds=float(done)))
-    writer.add_window(made[-1])
+    writer.add_window(checked(made[-1], Window))
     writer.changed(urgent=True)
     if done == 0:
         writer.flush(30)
@@ -222,8 +280,8 @@ def test_the_folder_opens_after_a_kill_at_any_moment(tmp_path, seed):
         process.kill()
     whole_lines = sum(file.read_text().count("\n") for file in tmp_path.rglob("*.jsonl"))
     run = load_run([tmp_path])
-    assert run["steps"] >= 10 * whole_lines > 0
-    assert run["samples"] == 8 * run["steps"] == sum(window["samples"] for window in run["throughput"]["windows"])
+    assert run.steps >= 10 * whole_lines > 0
+    assert run.samples == 8 * run.steps == sum(window.samples for window in run.throughput.windows)
 
 
 def test_a_local_run_imports_no_storage_client(tmp_path):

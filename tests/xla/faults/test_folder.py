@@ -6,6 +6,7 @@ import json
 import os
 import re
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ import pytest
 from tests.xla.faults.training import BATCH, STEPS, assert_unharmed, eventually, train
 from tests.xla.harness import fresh, read_summary
 from xla_callbacks.merge.run import load_run
-from xla_callbacks.storage.outlet import Outlet
+from xla_callbacks.storage.sender import Sender
 
 
 def refuse_writes(folder, number):
@@ -53,9 +54,12 @@ def damaged(folder, spools, how, step):
     def damage():
         eventually(Path(folder, "summary.json").exists)
         # Between two writes, so that the fault has one face.
-        outlet = next(o for o in gc.get_objects() if type(o) is Outlet)
-        with outlet.lock:
-            DAMAGE[how](folder)
+        sender = next(o for o in gc.get_objects() if type(o) is Sender)
+        while True:
+            with sender._outbox.lock:
+                if sender.has_sent_all():
+                    return DAMAGE[how](folder)
+            time.sleep(0.005)
 
     if not step:
         DAMAGE[how](folder)
@@ -73,8 +77,8 @@ def test_a_folder_that_cannot_be_written_gives_way_to_a_whole_local_copy(tmp_pat
     assert how.lower() in outcome.warnings[0].lower() or "File exists" in outcome.warnings[0]
     copy = re.search(r"kept in (\S+)\. ", outcome.warnings[0])[1]
     run = load_run([copy])
-    assert (run["status"], run["samples"]) == ("finished", STEPS * BATCH)
-    assert Path(copy, run["traces"][0]["path"]).stat().st_size and Path(copy, "report.html").exists()
+    assert (run.status, run.samples) == ("finished", STEPS * BATCH)
+    assert Path(copy, run.traces[0].path).stat().st_size and Path(copy, "report.html").exists()
     assert copy in outcome.output.replace(outcome.warnings[0], "").replace("\n", "")  # the closing summary points to it
 
 

@@ -49,8 +49,8 @@ def test_the_whole_run_arrives_after_an_outage(tmp_path):
 
     assert_unharmed(outcome, f"cannot write to {URL}")
     stored = outcome.value.stored
-    assert (stored["status"], stored["samples"]) == ("finished", STEPS * BATCH) and "analysis" in stored["traces"][0]
-    assert {f"bucket/run/{stored['traces'][0]['path']}", "bucket/run/report.html"} <= set(outcome.value.files)
+    assert (stored.status, stored.samples) == ("finished", STEPS * BATCH) and stored.traces[0].analysis
+    assert {f"bucket/run/{stored.traces[0].path}", "bucket/run/report.html"} <= set(outcome.value.files)
     assert list(tmp_path.glob("xla-callbacks-*")) == []
 
 
@@ -59,5 +59,5 @@ def test_when_the_server_stays_away_the_local_copy_is_whole(tmp_path):
 
     assert_unharmed(outcome, f"cannot write to {URL}")
     copy = load_run([re.search(r"kept in (\S+)\. ", outcome.warnings[0])[1]])
-    assert (copy["status"], copy["samples"], len(copy["traces"])) == ("finished", STEPS * BATCH, 1)
-    assert outcome.value.stored["status"] == "running"
+    assert (copy.status, copy.samples, len(copy.traces)) == ("finished", STEPS * BATCH, 1)
+    assert outcome.value.stored.status == "running"
