@@ -82,15 +82,23 @@ def note_trainer_seen() -> None:
 
 
 class CommandLine(NamedTuple):
+    """What was typed after `xla-callbacks run`, split into the command and our flags."""
+
     command: list[str]
     flags: dict[str, str]  # option names, and their values as typed and already checked
     profile: bool
 
 
-def split(words: Sequence[str], *, claimed: Callable[[str], bool] = lambda name: False) -> CommandLine:
+def split(
+    words: Sequence[str],
+    *,
+    claimed: Callable[[str], bool] = lambda name: False,
+    on_taken: Callable[[str], None] = lambda name: None,
+) -> CommandLine:
     """Take our flags out of `words`, wherever they stand. A "--" in front of the command ends the search.
 
     A flag that looks like a misspelling of ours is an error, unless the command has `claimed` that name.
+    `on_taken` hears the name of each flag that is taken from among the command's own arguments.
     """
     command: list[str] = []
     flags: dict[str, str] = {}
@@ -102,6 +110,8 @@ def split(words: Sequence[str], *, claimed: Callable[[str], bool] = lambda name:
             return CommandLine(rest, flags, profile)
         flag = _FLAG.fullmatch(word)
         name = flag["name"].replace("-", "_") if flag and flag["dashes"] == "--" else None
+        if command and name in NAMES:
+            on_taken(name)
         if flag and name == SWITCH:
             profile = _take_switch(flag, rest)
         elif flag and name in FLAG_FIELDS:

@@ -17,13 +17,14 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from xla_callbacks.base import flags, urls
 from xla_callbacks.base.errors import InputError
 from xla_callbacks.base.options import FLAGS_VARIABLE, resolve
+from xla_callbacks.base.text import plain
 
 # Every Python that finds this folder on PYTHONPATH runs the sitecustomize.py in it.
 STARTUP_FOLDER = str(Path(__file__).parents[1] / "integrations" / "_launch" / "startup")
@@ -42,11 +43,13 @@ def main(argv: list[str]) -> int:
     if argv[:1] in (["-h"], ["--help"]):
         _help().print_help()
         return 0
-    line = flags.split(argv, claimed=functools.partial(_script_mentions, argv))
+    taken: list[str] = []
+    line = flags.split(argv, claimed=functools.partial(_script_mentions, argv), on_taken=taken.append)
     _check_command(line.command)
     environ = dict(os.environ)
     environ[FLAGS_VARIABLE] = _flags_for_children(line.flags, environ)
     resolve({}, environ)  # contradictions and bad variables stop us here, not every rank after its imports
+    _warn_of_flags_taken(line.command, taken)
     if line.profile:
         environ |= _profiling_variables(environ)
     else:
@@ -69,7 +72,35 @@ def _help() -> argparse.ArgumentParser:
 
 def _script_mentions(words: Sequence[str], name: str) -> bool:
     """Whether a script that the command line names has the flag `name` in its source, and so probably defines it."""
-    mention = re.compile(rf"(?<!\w){'[-_]'.join(re.split('[-_]', name))}(?![\w-])")
+    return any(re.search(rf"(?<!\w){_either_spelling(name)}(?![\w-])", source) for _, source in _scripts(words))
+
+
+def _warn_of_flags_taken(command: Sequence[str], names: Sequence[str]) -> None:
+    """A mention is not enough here: a script may well give the same option to a profiler of its own."""
+    for name in dict.fromkeys(names):
+        spelt = _either_spelling(name)
+        definitions = (
+            rf"""(?:add_argument|[Oo]ption)\([^()]*["']--{spelt}["'/]""",  # argparse, optparse and click
+            rf"""DEFINE_\w+\(\s*["']{spelt}["']""",  # absl
+            rf"(?:^\s*|def \w+\((?:[^()]*,)?\s*){spelt}\s*:\s*\w",  # a dataclass's field, or a typed parameter
+            rf"--{spelt}(?:=\*)?(?:\|\S+)?\)",  # a shell's case
+        )
+        defined = re.compile("|".join(definitions), re.MULTILINE)
+        if script := next((script for script, source in _scripts(command) if defined.search(source)), None):
+            print(
+                f"xla-callbacks: {plain(script)} defines --{name} too, but the launcher has taken it, so the script "
+                "does not get it. To pass it on, write: xla-callbacks run [OUR FLAGS] -- COMMAND",
+                file=sys.stderr,
+                flush=True,
+            )
+
+
+def _either_spelling(name: str) -> str:
+    return "[-_]".join(re.split("[-_]", name))
+
+
+def _scripts(words: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """The path and the source of each script that a command line names."""
     scripts = [word for word in words if word.endswith((".py", ".sh"))]
     for word, following in itertools.pairwise(words):
         if word == "-m":
@@ -77,9 +108,7 @@ def _script_mentions(words: Sequence[str], name: str) -> bool:
             scripts += [f"{module}.py", os.path.join(module, "__main__.py")]
     for script in filter(os.path.isfile, scripts):
         with contextlib.suppress(OSError):
-            if mention.search(Path(script).read_text(encoding="utf-8", errors="replace")):
-                return True
-    return False
+            yield script, Path(script).read_text(encoding="utf-8", errors="replace")
 
 
 def _check_command(command: Sequence[str]) -> None:
@@ -151,8 +180,9 @@ def _watch(command_pid: int, notice: str) -> None:
         while os.path.exists(notice) and command.is_running() and command.status() != psutil.STATUS_ZOMBIE:
             time.sleep(_POLL_SECONDS)
     with contextlib.suppress(OSError):
+        text = Path(notice).read_bytes()
         os.unlink(notice)
-        os.write(2, NOTICE.encode())
+        os.write(2, text)
 
 
 def _become(command: Sequence[str], environ: Mapping[str, str]) -> NoReturn:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 NOTICE_VARIABLE = "_XLA_CALLBACKS_NOTICE"
 PID_VARIABLE = "_XLA_CALLBACKS_PID"
+AFTER_A_CRASH = b"xla-callbacks: nothing was profiled, since no trainer had started before the error above.\n"
 
 
 class TrainerFinder:
@@ -78,13 +79,15 @@ class ThenCall:
 
 def print_notice(path: str, command_pid: str | None) -> None:
     """The file is still there only if no run has started, in any process of the command."""
-    if str(os.getpid()) != command_pid:
-        return
     try:
-        with open(path, "rb") as file:
-            notice = file.read()
-        os.unlink(path)
-        os.write(2, notice)
+        if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):  # an exception is ending this process
+            with open(path, "r+b") as file:
+                file.truncate(file.write(AFTER_A_CRASH))
+        if str(os.getpid()) == command_pid:
+            with open(path, "rb") as notice:
+                text = notice.read()
+            os.unlink(path)
+            os.write(2, text)
     except OSError:
         pass
 

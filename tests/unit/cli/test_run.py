@@ -174,6 +174,37 @@ def test_a_near_miss_that_the_script_defines_is_the_scripts(start, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("source", "is_defined"),
+    [
+        ("parser.add_argument('-p',\n '--profiling-steps', type=int)", True),
+        ("class Arguments:\n    profiling_steps: int = 3", True),
+        ("flags.DEFINE_integer('profiling_steps', 3, '')", True),
+        ("case $1 in --profiling_steps) steps=$2;; esac", True),
+        ("XLAProfiler(profiling_steps=3)  # or --profiling_steps 3", False),
+        ("parser.add_argument('--profiling_steps_eval')", False),
+    ],
+)
+def test_it_says_when_it_takes_a_flag_that_the_script_defines(source, is_defined, tmp_path):
+    (tmp_path / "train.py").write_text(source)
+    done = launch("--xla_profile=0", "echo", "train.py", "--profiling_steps", "7")
+    assert done.stdout == "train.py\n"
+    assert ("train.py defines --profiling_steps too" in done.stderr and " -- COMMAND" in done.stderr) == is_defined
+
+
+def test_a_flag_in_front_of_the_command_is_plainly_ours(tmp_path):
+    (tmp_path / "train.py").write_text("parser.add_argument('--profiling_steps')")
+    done = launch("--xla_profile=0", "--profiling_steps=1", "--", "echo", "train.py", "--profiling_steps", "7")
+    assert (done.stdout, done.stderr) == ("train.py --profiling_steps 7\n", "")
+    assert launch("--xla_profile=0", "--profiling_steps=1", "echo", "train.py").stderr == ""
+
+
+@pytest.mark.parametrize("command", [[*PYTHON, "1 / 0"], ["sh", "-c", '"$0" -c "1 / 0"; exit 1', sys.executable]])
+def test_after_a_crash_the_launcher_is_not_blamed(command):
+    *_, error, notice = launch(*command).stderr.splitlines()
+    assert error.startswith("ZeroDivisionError") and notice.endswith("before the error above.")
+
+
+@pytest.mark.parametrize(
     ("words", "variables", "message"),
     [
         ([], {}, "run needs a command"),
