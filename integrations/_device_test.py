@@ -5,7 +5,6 @@ Its arguments are a scenario and a run folder.
 
 import contextlib
 import hashlib
-import json
 import os
 import sys
 import time
@@ -21,7 +20,8 @@ import torch_xla.runtime as xr
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 from xla_callbacks import Profiler
-from xla_callbacks.machine.device_test import BATCH_SIZE, FACTS, STEPS, TRACED
+from xla_callbacks.machine.device_test import BATCH_SIZE, FACTS, STEPS, TRACED, BareFacts
+from xla_callbacks.schema.codec import encoded
 
 ON_TPU = os.environ.get("PJRT_DEVICE", "TPU").upper() != "CPU"
 WIDTH = 4096 if ON_TPU else 512
@@ -58,8 +58,8 @@ def train(scenario: str, folder: str) -> None:
     if scenario != "all_devices":
         counts = {name: met.counter_value(name) for name in ("UncachedCompile", "CachedCompile", "MarkStep")}
         weights = hashlib.sha1(b"".join(each.detach().cpu().numpy().tobytes() for each in model.parameters()))
-        facts = {"stopwatch": STEPS * BATCH_SIZE / seconds, "run": counts | {"weights": weights.hexdigest()[:12]}}
-        Path(folder, FACTS).write_text(json.dumps(facts))
+        facts = BareFacts(STEPS * BATCH_SIZE / seconds, f"{counts}, weights {weights.hexdigest()[:12]}")
+        Path(folder, FACTS).write_bytes(encoded(facts))
 
 
 def _train_on_one_of_all(index: int, folder: str) -> None:

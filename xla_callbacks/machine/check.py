@@ -6,6 +6,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Check:
+    """One line of what `doctor` prints."""
+
     status: Literal["ok", "advice", "broken"]
     topic: str
     message: str

@@ -5,11 +5,14 @@ from pathlib import Path
 
 from xla_callbacks.base import urls
 from xla_callbacks.base.errors import OptionError
-from xla_callbacks.base.findings import Finding
 from xla_callbacks.base.options import ENV_PREFIX, VARIABLES, resolve
-from xla_callbacks.machine import device, folders, packages, speed, viewer
+from xla_callbacks.diagnosis import environment
+from xla_callbacks.diagnosis.advice.catalogue import worded
+from xla_callbacks.machine import device, folders, packages, viewer
 from xla_callbacks.machine.check import Check
 from xla_callbacks.runtime import chip
+from xla_callbacks.schema.findings import Finding
+from xla_callbacks.schema.names import Trainer
 
 
 def examine(environ: Mapping[str, str], folder: str | None = None) -> Iterator[Check]:
@@ -30,34 +33,34 @@ def examine(environ: Mapping[str, str], folder: str | None = None) -> Iterator[C
 
 
 def check_debugging(environ: Mapping[str, str]) -> list[Check]:
-    slowing = [_advice("debugging", finding) for finding in speed.debugging(environ)]
+    slowing = [_advice("debugging", finding) for finding in environment.debugging(environ)]
     return slowing or [Check("ok", "debugging", "no variable that slows a run is set")]
 
 
 def check_cache(environ: Mapping[str, str], *, on_tpu: bool) -> Check:
     topic = "compilation cache"
-    path = environ.get(speed.CACHE_VARIABLE)
+    path = environ.get(environment.CACHE_VARIABLE)
     if not path:
-        finding = speed.no_cache()
+        finding = environment.no_cache()
         message = f"{finding.message}, unless your script sets it up"
         return (
-            Check("advice", topic, message, finding.fix) if on_tpu else Check("ok", topic, "off; it matters on a TPU")
+            Check("advice", topic, message, _fix(finding)) if on_tpu else Check("ok", topic, "off; it matters on a TPU")
         )
     if environ.get("XLA_PERSISTENT_CACHE_READ_ONLY") in ("1", "true"):
         return Check("ok", topic, "on, and read-only")
     if urls.is_url(path):
-        return Check("broken", topic, f"{speed.CACHE_VARIABLE} is a URL", "give it a local or mounted folder")
+        return Check("broken", topic, f"{environment.CACHE_VARIABLE} is a URL", "give it a local or mounted folder")
     return folders.check_folder(path, topic=topic)
 
 
 def check_tcmalloc(environ: Mapping[str, str], *, loaded: bool, on_tpu: bool) -> Check:
     if loaded:
         return Check("ok", "tcmalloc", "preloaded; with very large embedding tables, compare a run without it")
-    if speed.preloads_tcmalloc(environ):
+    if environment.preloads_tcmalloc(environ):
         message = "LD_PRELOAD names it, but the library could not be loaded"
-        return Check("advice", "tcmalloc", message, speed.no_tcmalloc().fix)
+        return Check("advice", "tcmalloc", message, _fix(environment.no_tcmalloc()))
     if on_tpu:
-        return _advice("tcmalloc", speed.no_tcmalloc())
+        return _advice("tcmalloc", environment.no_tcmalloc())
     return Check("ok", "tcmalloc", "not preloaded; it matters on a TPU")
 
 
@@ -71,7 +74,11 @@ def check_options(environ: Mapping[str, str]) -> Check:
 
 
 def _advice(topic: str, finding: Finding) -> Check:
-    return Check("advice", topic, finding.message, finding.fix)
+    return Check("advice", topic, finding.message, _fix(finding))
+
+
+def _fix(finding: Finding) -> str | None:
+    return worded(finding, Trainer.LOOP).fix
 
 
 def _is_loaded(library: str) -> bool:

@@ -75,9 +75,9 @@ def check_libtpu(environ: Mapping[str, str], *, on_tpu: bool) -> Check:
         return Check("broken", "libtpu", "libtpu is not installed, so torch_xla cannot use the TPU", fix)
     if wanted is None:
         return Check("ok", "libtpu", f"libtpu {found}; torch_xla does not say which version it needs")
-    if found.partition("+")[0] != wanted.partition("+")[0]:
+    if _release(found) != _release(wanted):
         return Check("broken", "libtpu", f"torch_xla was built for libtpu {wanted}, but found {found}", fix)
-    return Check("ok", "libtpu", f"libtpu {found} is the one that torch_xla was built for")
+    return Check("ok", "libtpu", f"libtpu {found} fits torch_xla, which was built for {wanted}")
 
 
 def _libtpu_wanted() -> str | None:
@@ -89,6 +89,11 @@ def _libtpu_wanted() -> str | None:
 @functools.cache
 def _own_version() -> str | None:
     return installed("xla-callbacks")
+
+
+def _release(version: str) -> list[str]:
+    """A fourth number marks a patch of the same release."""
+    return version.partition("+")[0].split(".")[:3]
 
 
 def _minor(version: str) -> tuple[int, ...]:

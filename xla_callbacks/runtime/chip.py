@@ -22,15 +22,14 @@ _SUBSYSTEMS = {("0x0027", "0x004e"): "TPU v2", ("0x0027", "0x004f"): "TPU v3"}
 
 def tpu_chips(bus: Path | None = None) -> list[str | None]:
     """The kind of each, where that is known."""
-    found = (
-        [_read(folder / name) for name in ("vendor", "device", "subsystem_device")]
-        for folder in (bus or PCI_DEVICES).glob("*")
-    )
-    return [
-        _KINDS[device] or _SUBSYSTEMS.get((device, subsystem))
-        for vendor, device, subsystem in found
-        if vendor == _GOOGLE and device in _KINDS
-    ]
+    chips = {}
+    for folder in (bus or PCI_DEVICES).glob("*"):
+        vendor, device, subsystem = (_read(folder / name) for name in ("vendor", "device", "subsystem_device"))
+        if vendor == _GOOGLE and device in _KINDS:
+            kind = _KINDS[device] or _SUBSYSTEMS.get((device, subsystem))
+            # A 7x chip is two PCI functions of one slot, such as 0000:00:04.0 and 0000:00:04.1.
+            chips[folder.name.partition(".")[0] if kind == "TPU7x" else folder.name] = kind
+    return list(chips.values())
 
 
 def _read(path: Path) -> str:

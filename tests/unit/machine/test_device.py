@@ -13,6 +13,14 @@ def test_chips_are_told_from_other_pci_devices(tmp_path):
     assert tpu_chips(tmp_path / "no bus") == []
 
 
+def test_the_two_functions_of_a_7x_chip_are_one_chip(tmp_path):
+    for address in (f"0000:00:0{slot}.{function}" for slot in range(4) for function in range(2)):
+        (tmp_path / address).mkdir()
+        (tmp_path / address / "vendor").write_text("0x1ae0\n")
+        (tmp_path / address / "device").write_text("0x0076\n")
+    assert tpu_chips(tmp_path) == ["TPU7x"] * 4
+
+
 @pytest.mark.parametrize(
     ("value", "chips", "status", "message"),
     [

@@ -46,6 +46,8 @@ def test_torch_must_match_torch_xlas_minor_version(install, torch, torch_xla, st
     ("packages", "status"),
     [
         ({"libtpu": "0.0.21"}, "ok"),
+        ({"libtpu": "0.0.21.1"}, "ok"),
+        ({"libtpu": "0.0.210"}, "broken"),
         ({"libtpu": "0.0.17"}, "broken"),
         ({}, "broken"),
         ({"libtpu": "0.0.21", "libtpu-nightly": "0.1.dev1"}, "advice"),

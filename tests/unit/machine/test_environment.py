@@ -1,11 +1,13 @@
 import pytest
 
+from xla_callbacks.diagnosis.advice.catalogue import worded
+from xla_callbacks.diagnosis.environment import environment_findings
 from xla_callbacks.machine.examine import check_cache, check_tcmalloc
-from xla_callbacks.machine.speed import speed_findings
+from xla_callbacks.schema.names import Trainer
 
 
 def topics(environ, *, on_tpu=False, **keywords):
-    return [finding.topic for finding in speed_findings(environ, on_tpu=on_tpu, **keywords)]
+    return [finding.topic for finding in environment_findings(environ, on_tpu=on_tpu, **keywords)]
 
 
 def test_a_clean_cpu_run_gets_no_advice():
@@ -33,7 +35,7 @@ def test_verbose_logging_needs_both_of_its_variables():
 
 def test_findings_are_advice_with_a_fix_and_hold_no_value():
     environ = {"XLA_SAVE_TENSORS_FILE": "/hunter2", "XLA_FLAGS": "--xla_dump_to=/hunter2", "TOKEN": "hunter2"}
-    findings = speed_findings(environ, on_tpu=True)
+    findings = [worded(finding, Trainer.LOOP) for finding in environment_findings(environ, on_tpu=True)]
     assert len({finding.topic for finding in findings}) == 4
     assert all((finding.kind, finding.severity) == ("configuration", "info") and finding.fix for finding in findings)
     assert "hunter2" not in repr(findings)

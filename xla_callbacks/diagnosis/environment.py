@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 
-from xla_callbacks.base.findings import Finding
+from xla_callbacks.diagnosis.advice import environment as advice
+from xla_callbacks.schema.findings import Finding, Remedy
+from xla_callbacks.schema.names import Kind, Severity
 
 CACHE_VARIABLE = "XLA_PERSISTENT_CACHE_PATH"
 
@@ -22,7 +24,7 @@ _FILES = {
 }
 
 
-def speed_findings(environ: Mapping[str, str], *, on_tpu: bool) -> list[Finding]:
+def environment_findings(environ: Mapping[str, str], *, on_tpu: bool) -> list[Finding]:
     """`torch_xla.runtime.initialize_cache` sets the cache's variable too."""
     findings = debugging(environ)
     if on_tpu and not environ.get(CACHE_VARIABLE):
@@ -36,15 +38,14 @@ def debugging(environ: Mapping[str, str]) -> list[Finding]:
     active = {name: cost for name, cost in _SWITCHES.items() if _is_on(environ.get(name, ""))}
     active |= {name: cost for name, cost in _FILES.items() if environ.get(name)}
     findings = [
-        _finding(name, f"{name} is set, which {cost}", f"unset {name} when you are not debugging")
-        for name, cost in active.items()
+        _finding(name, f"{name} is set, which {cost}", advice.UNSET_DEBUGGING(name)) for name, cost in active.items()
     ]
     if "--xla_dump_to" in environ.get("XLA_FLAGS", ""):
         message = "XLA_FLAGS has --xla_dump_to, which writes every compiled graph to disk"
-        findings.append(_finding("xla_dump_to", message, "take it out of XLA_FLAGS when you are not debugging"))
+        findings.append(_finding("xla_dump_to", message, advice.REMOVE_DUMP_FLAG("XLA_FLAGS")))
     if environ.get("TF_CPP_VMODULE") and environ.get("TF_CPP_MIN_LOG_LEVEL") == "0":
         message = "TF_CPP_VMODULE is set, which makes the runtime log verbosely"
-        findings.append(_finding("TF_CPP_VMODULE", message, "unset TF_CPP_VMODULE when you are not debugging"))
+        findings.append(_finding("TF_CPP_VMODULE", message, advice.UNSET_DEBUGGING("TF_CPP_VMODULE")))
     return findings
 
 
@@ -56,8 +57,7 @@ def no_cache() -> Finding:
     return _finding(
         "compilation_cache",
         "the persistent compilation cache is off, so every restart compiles all graphs again",
-        "call torch_xla.runtime.initialize_cache(path) before the first computation, with a path for each process; "
-        f"a single process can set {CACHE_VARIABLE} instead",
+        advice.USE_COMPILATION_CACHE(CACHE_VARIABLE),
     )
 
 
@@ -65,8 +65,7 @@ def no_tcmalloc() -> Finding:
     return _finding(
         "tcmalloc",
         "tcmalloc is not preloaded; it usually speeds up the host, but can hurt with very large embedding tables",
-        "install it (libtcmalloc-minimal4 on Debian and Ubuntu), and compare a run with "
-        "LD_PRELOAD=libtcmalloc_minimal.so.4",
+        advice.PRELOAD_TCMALLOC("LD_PRELOAD", "libtcmalloc_minimal.so.4"),
     )
 
 
@@ -74,5 +73,5 @@ def _is_on(value: str) -> bool:
     return value.strip().lower() not in ("", "0", "false")
 
 
-def _finding(topic: str, message: str, fix: str) -> Finding:
-    return Finding(kind="configuration", severity="info", topic=topic, message=message, fix=fix)
+def _finding(topic: str, message: str, remedy: Remedy) -> Finding:
+    return Finding(Kind.CONFIGURATION, Severity.INFO, message, remedies=(remedy,), topic=topic)
