@@ -8,7 +8,7 @@ from xla_callbacks.base import values
 from xla_callbacks.base.flags import argument_type
 from xla_callbacks.report import budgets, lines, loading
 from xla_callbacks.report.budgets import BUDGETS, Outcome
-from xla_callbacks.report.figures import problems
+from xla_callbacks.report.figures import problems, run_seconds
 from xla_callbacks.report.screen import Screen, Text, line, write
 from xla_callbacks.report.views import overview
 from xla_callbacks.report.views.findings import card
@@ -51,5 +51,5 @@ def _lines(document: MergedRun, outcomes: Sequence[Outcome], fail_on: Severity |
     if not all(outcome.passed for outcome in outcomes):
         # The findings name the line that broke the budget, which is what the reader of a CI log is after.
         for finding in document.findings if fail_on is Severity.INFO else problems(document):
-            shown += [line(), *lines.card(card(finding, document.seconds), screen)]
+            shown += [line(), *lines.card(card(finding, run_seconds(document)), screen)]
     return shown

@@ -1,17 +1,15 @@
 """The summary that a run prints when it ends. It has to fit on one screen, whatever went wrong."""
 
-from collections.abc import Sequence
-
 from xla_callbacks.base.text import counted, percent
 from xla_callbacks.report import lines
-from xla_callbacks.report.blocks import Card, Command, Note
-from xla_callbacks.report.figures import usual_time, why_absent
+from xla_callbacks.report.blocks import Command, Note
+from xla_callbacks.report.figures import run_seconds, usual_time, why_absent
 from xla_callbacks.report.screen import WIDEST, Screen, Text, line
 from xla_callbacks.report.views import overview
-from xla_callbacks.report.views.findings import card
+from xla_callbacks.report.views.findings import card, costliest
 from xla_callbacks.report.views.words import joined, report_command
 from xla_callbacks.schema.merged import MergedRun
-from xla_callbacks.schema.names import Basis, FigureName, Severity
+from xla_callbacks.schema.names import Basis, FigureName
 from xla_callbacks.schema.run import Summary
 
 HEIGHT = 24
@@ -21,11 +19,10 @@ MOST_NOTICES = 3
 def closing(summary: Summary, location: str, screen: Screen) -> list[Text]:
     """Where room is short, later findings give way first, and then notices. The first problem's fix never does."""
     run = MergedRun.of(summary)
-    cards = [card(finding, run.seconds) for finding in run.findings]
     bottom = _next_steps(run, location, screen)
     for notices in range(MOST_NOTICES, -1, -1):
         top = [line(), *_head(run, screen, notices), *_figures(run, screen), line()]
-        found = _findings(cards, screen, HEIGHT - screen.height([*top, *bottom]) - 1)
+        found = _findings(run, screen, HEIGHT - screen.height([*top, *bottom]) - 1)
         shown = [*top, *found, *([line()] if found else []), *bottom]
         if screen.height(shown) <= HEIGHT:
             break
@@ -66,14 +63,21 @@ def _figures(run: MergedRun, screen: Screen) -> list[Text]:
     return figures + screen.prose(line(label.ljust(lines.LABEL)), parts)
 
 
-def _findings(cards: Sequence[Card], screen: Screen, room: int) -> list[Text]:
-    """Problems in full while they fit, then a line each, then a count. The first problem is always in full."""
+def _findings(run: MergedRun, screen: Screen, room: int) -> list[Text]:
+    """Problems and the largest cost in full while they fit, then a line each, then a count.
+
+    The first problem is always in full, and the largest cost comes next.
+    """
+    seconds = run_seconds(run)
+    largest = costliest(run.findings, seconds)
+    worst = next((finding for finding in run.findings if finding.is_problem), None)
+    findings = sorted(run.findings, key=lambda finding: (finding is not worst, finding is not largest))
     shown: list[Text] = []
-    for index, view in enumerate(cards):
-        waiting = len(cards) - index - 1
+    for index, finding in enumerate(findings):
+        view, waiting = card(finding, seconds), len(findings) - index - 1
         spare = room - screen.height(shown) - (1 if waiting else 0)
         full = lines.card(view, screen, brief=True)
-        if view.severity is not Severity.INFO and (index == 0 or screen.height(full) <= spare):
+        if finding is worst or ((finding.is_problem or finding is largest) and screen.height(full) <= spare):
             shown += full
         elif spare > 0:
             shown.append(lines.card_in_a_line(view, screen.width or WIDEST))

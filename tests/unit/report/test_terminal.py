@@ -168,6 +168,12 @@ def test_the_closing_summary_fits_one_screen(width):
     assert any("fix:" in row.plain for row in rows) and any("more findings" in row.plain for row in rows)
 
 
+def test_the_largest_cost_is_shown_in_full_however_many_problems_there_are():
+    settled = finding("recompilation", "info", seconds_lost=3.0, fix="keep the compilation cache")
+    text = "\n".join(closed(summary(findings=[*[read_in_mid_step()] * 20, settled]), width=120))
+    assert "xm.add_step_closure" in text and "keep the compilation cache" in text
+
+
 def test_info_takes_one_line():
     rows = closed(summary(findings=[finding("host_bound", "info", message="word " * 60)]))
     (row,) = [row for row in rows if "word" in row]

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.unit.documents import finding, merged, summary, typed, window, write_folder
-from tests.unit.report.examples import MARKUP, analysis, eventful, paced, pod, sick, trace_entry
+from tests.unit.report.examples import MARKUP, analysis, evaluation, eventful, paced, pod, sick, trace_entry
 from xla_callbacks.diagnosis.traces.enrich import with_trace_findings
 from xla_callbacks.report import blocks, budgets, lines
 from xla_callbacks.report.closing import closing
@@ -55,6 +55,55 @@ def blocks_in(document, title):
 def test_the_verdict_comes_first(run, tone, headline):
     assert report_on(typed(run), "").verdict.tone == tone
     assert text_of(run).startswith(f"{headline}.")
+
+
+def costing(kind, severity, share, **fields):
+    return finding(kind, severity, seconds_lost=share and share * summary()["seconds"], **fields)
+
+
+SETTLED = costing("recompilation", "info", 0.78)
+
+
+@pytest.mark.parametrize(
+    ("findings", "tone", "said"),
+    [
+        (
+            [costing("recompilation", "info", 0.49)],
+            "info",
+            "Compiling took much of the run. That cost about 1.96 s (49%",
+        ),
+        ([costing("recompilation", "info", 0.05)], "good", "No problem found."),
+        ([costing("host_bound", "info", 0.5, phase="trace")], "good", "No problem found."),
+        (
+            [costing("cpu_fallback", "warning", 0.02), SETTLED],
+            "warning",
+            "Compiling took much of the run. That cost about 3.12 s (78% of the run). 1 problem follows.",
+        ),
+        (
+            [costing("cpu_fallback", "warning", 0.02), costing("recompilation", "info", 0.05)],
+            "warning",
+            "Some ops fall back to the CPU. That cost about 80 ms (2% of the run).\n",
+        ),
+        (
+            [costing("stall", "critical", 0.02), SETTLED],
+            "critical",
+            "The run stalled. That cost about 80 ms (2% of the run). The largest cost is recompilation, at about 3.12",
+        ),
+        (
+            [costing("memory_pressure", "warning", None), SETTLED],
+            "warning",
+            "Device memory is nearly full. The largest cost is recompilation",
+        ),
+    ],
+)
+def test_the_verdict_names_the_largest_cost(findings, tone, said):
+    run = summary(findings=findings)
+    assert report_on(typed(run), "").verdict.tone == tone and text_of(run).startswith(said)
+
+
+def test_a_cost_of_a_run_that_only_evaluated_is_a_share_of_its_evaluation():
+    run = summary([], evaluation=evaluation(), findings=[finding("recompilation", "info", seconds_lost=2.4)])
+    assert text_of(run).startswith("Compiling took much of the run. That cost about 2.4 s (50% of the run).")
 
 
 def test_a_cost_is_a_share_of_the_run():

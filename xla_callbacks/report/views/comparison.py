@@ -8,7 +8,7 @@ from xla_callbacks.measure.windows import ratio
 from xla_callbacks.report import comparison
 from xla_callbacks.report.blocks import Facts, Figure, Note, Report, Section, Table, Verdict
 from xla_callbacks.report.comparison import RateChange, Saving, Scaling
-from xla_callbacks.report.figures import fallback_calls, median_known, parts_per_step, problems, why_absent
+from xla_callbacks.report.figures import fallback_calls, median_known, parts_per_step, problems, run_seconds, why_absent
 from xla_callbacks.report.views import overview
 from xla_callbacks.report.views.findings import card, cost
 from xla_callbacks.report.views.words import joined, section, sentence, setting_text, whole
@@ -38,7 +38,7 @@ def comparison_report(runs: Runs, locations: tuple[str, str]) -> Report:
         section("Evaluation", _evaluation(runs)),
         _findings("Findings that are gone", comparison.only_in(before, after), before),
         _findings("Problems that remain", [finding for finding in problems(after) if finding not in new], after),
-        Section("Findings that are new", [card(finding, after.seconds) for finding in new]) if new else None,
+        Section("Findings that are new", [card(finding, run_seconds(after)) for finding in new]) if new else None,
         section("Settings that differ", _settings(runs)),
     ]
     return Report(
@@ -181,7 +181,7 @@ def _findings(title: str, findings: Sequence[Finding], run: Summary) -> Section 
     items = [
         (
             f"{finding.severity} {finding.kind}",
-            joined(finding.message, cost(finding, run.seconds), by="; "),
+            joined(finding.message, cost(finding, run_seconds(run)), by="; "),
         )
         for finding in findings
     ]

@@ -9,6 +9,7 @@ from xla_callbacks.report.figures import (
     only_evaluated,
     parts_per_step,
     problems,
+    run_seconds,
     sum_known,
     usual_time,
     why_absent,
@@ -59,10 +60,10 @@ def verdict(run: MergedRun) -> Verdict:
     if failed := failure(run):
         known = run.error.out_of_memory if run.error else None
         return Verdict(Severity.CRITICAL, sentence(failed).rstrip("."), _last_known(known) if known else "")
-    if found := problems(run):
-        return verdict_on(found, run.seconds)
-    if why_unjudged(run):
+    if why_unjudged(run) and not problems(run):
         return Verdict(Severity.WARNING, "The run could not be judged", "Its figures may miss much of what it did.")
+    if found := verdict_on(run.findings, run_seconds(run)):
+        return found
     if only_evaluated(run):
         return Verdict("good", "No problem found", "This run only evaluated.")
     if not run.steps:

@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 from xla_callbacks.base.text import counted, duration, number, size
 from xla_callbacks.measure.windows import ratio
 from xla_callbacks.report.blocks import Breakdown, Facts, Report, Section, Share, Table
-from xla_callbacks.report.figures import sum_known
+from xla_callbacks.report.figures import run_seconds, sum_known
 from xla_callbacks.report.views import overview, ranks, trace
 from xla_callbacks.report.views.findings import card
 from xla_callbacks.report.views.rate_chart import PAUSES, rate_chart
@@ -39,7 +39,7 @@ def run_report(run: MergedRun, location: str) -> Report:
         verdict=overview.verdict(run),
         notices=overview.notices(run),
         figures=[*overview.rates(run), *filter(None, (figure(run) for figure in figures))],
-        cards=[card(finding, run.seconds) for finding in run.findings],
+        cards=[card(finding, run_seconds(run)) for finding in run.findings],
         sections=list(filter(None, sections)),
     )
 
