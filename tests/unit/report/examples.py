@@ -127,6 +127,10 @@ def eventful(text: str = "ordinary") -> Document:
         traces=[trace_entry(analysis(op=text))],
         events=[{"kind": "evaluation", "step": 40, "start_seconds": 4.0, "seconds": 1.0}],
         evaluation={"runs": 1, "batches": 5, "samples": 40, "seconds": 1.0, "samples_per_second": 40.0},
+        compile_causes=[
+            {"cause": "first_step", "count": 2, "seconds": 0.5, "first_step": 1},
+            {"cause": "evaluation", "count": 39, "seconds": 1.0, "first_step": None},
+        ],
         settings={text: text},
         faults={"logger": text},
         host=text,

@@ -126,6 +126,12 @@ def test_the_terminal_draws_a_rate_that_changes():
     assert curve[0] == "█" and list(curve) == sorted(curve, reverse=True)
 
 
+def test_compiles_are_listed_by_cause_with_the_costliest_first():
+    assert "evaluation 39 1 s 20% n/a the first step 2 500 ms 10% 1" in " ".join(text_of(eventful()).split())
+    assert "Why graphs were compiled" in render_page(typed(eventful()), "")
+    assert "Why graphs were compiled" not in text_of(summary())
+
+
 def test_breakdowns_add_up():
     found = [block for section in report_on(typed(eventful()), "").sections for block in section.blocks]
     totals = [sum(share.fraction for share in block.shares) for block in found if isinstance(block, blocks.Breakdown)]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import asdict
 
-from xla_callbacks.base.text import counted, duration, number, size
+from xla_callbacks.base.text import counted, duration, number, percent, size
 from xla_callbacks.measure.windows import ratio
 from xla_callbacks.report.blocks import Breakdown, Facts, Report, Section, Share, Table
 from xla_callbacks.report.figures import run_seconds, sum_known
@@ -13,10 +13,17 @@ from xla_callbacks.report.views.findings import card
 from xla_callbacks.report.views.rate_chart import PAUSES, rate_chart
 from xla_callbacks.report.views.words import joined, moment, section, setting_text, step_range, whole
 from xla_callbacks.schema.merged import MergedRun
-from xla_callbacks.schema.names import FigureName, Phase
+from xla_callbacks.schema.names import CompileCause, FigureName, Phase
 from xla_callbacks.schema.run import Counts, Summary, TraceEntry
 
 MOST_TRACES = 20
+_CAUSES = {
+    CompileCause.FIRST_STEP: "the first step",
+    CompileCause.NEW_SHAPE: "a new batch shape",
+    CompileCause.SHORT_BATCH: "a short batch",
+    CompileCause.CHANGED_GRAPH: "a changed graph",
+    CompileCause.READ: "a read of a device value",
+}  # the others go by their names
 
 
 def run_report(run: MergedRun, location: str) -> Report:
@@ -27,7 +34,7 @@ def run_report(run: MergedRun, location: str) -> Report:
         section(f"Where the time went{whose}", overview.step_breakdown(run), _wall_time(run)),
         ranks.ranks_section(run),
         ranks.attempts_section(run),
-        section("Counts", _counts(run), _evaluation(run)),
+        section("Counts", _counts(run), _compile_causes(run), _evaluation(run)),
         *_analyses(run),
         section("Traces", _trace_files(run), overview.trace_pointer(run, location)),
         section("Details", _epochs(run), _memory(run), _absent(run), reference=True),
@@ -75,6 +82,26 @@ def _counts(run: Summary) -> Table | None:
         ["", "In all", "After warm-up", "Per step"],
         rows,
         note=joined(covered, FigureName.COUNTS in run.estimated and "These are estimates.", by=" "),
+    )
+
+
+def _compile_causes(run: Summary) -> Table | None:
+    """The costliest first."""
+    rows = [
+        [
+            _CAUSES.get(each.cause, each.cause),
+            whole(each.count),
+            duration(each.seconds),
+            percent(ratio(each.seconds, run_seconds(run))),
+            whole(each.first_step),
+        ]
+        for each in sorted(run.compile_causes or (), key=lambda each: -each.seconds)
+        if each.count
+    ]
+    return (
+        Table("Why graphs were compiled", ["Cause", "Compiles", "Time", "Of the run", "First step"], rows)
+        if rows
+        else None
     )
 
 
