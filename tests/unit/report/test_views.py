@@ -110,6 +110,11 @@ def test_a_cost_is_a_share_of_the_run():
     assert "about 34 s (85% of the run)" in report_on(typed(sick()), "").verdict.detail
 
 
+def test_device_memory_says_that_it_is_a_lower_bound():
+    assert "12% of 16 GiB; a lower bound: allocated buffers" in text_of(summary())
+    assert "lower bound" not in render_page(typed(summary(memory={"host_bytes": 2**30})), "")
+
+
 def test_estimates_say_so():
     figures = report_on(typed(summary(estimated=["steady_samples_per_second"])), "").figures
     assert [figure.label for figure in figures if "estimated" in figure.note] == ["Steady rate"]

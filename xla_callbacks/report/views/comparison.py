@@ -126,7 +126,7 @@ def _totals(runs: Runs, unit: Unit) -> Table | None:
         ("Executions per step", lambda run: ratio(run.counts.executions, run.steps), number),
         ("Device reads per step", lambda run: ratio(run.counts.device_reads, run.steps), number),
         ("Fallback calls", lambda run: fallback_calls(run.counts), whole),
-        ("Peak memory", lambda run: run.memory.peak_bytes, size),
+        ("Peak memory, at least", lambda run: run.memory.peak_bytes, size),
     ]
     return _side_by_side(measures if any(run.steps for run in runs) else measures[-1:], *runs)
 

@@ -21,6 +21,7 @@ from xla_callbacks.schema.merged import MergedRun
 from xla_callbacks.schema.names import Basis, FigureName, Severity, Status, Unit
 from xla_callbacks.schema.run import OutOfMemory, StepTime, Summary
 
+MEMORY_COVERS = "a lower bound: allocated buffers, without what a running program reserves"
 _ENDINGS = {
     Status.RUNNING: "has not finished: it is still going, or was killed",
     Status.INTERRUPTED: "was interrupted by Ctrl-C",
@@ -125,7 +126,7 @@ def memory(run: Summary) -> Figure:
     if peak is None:
         device = why_absent(run, FigureName.MEMORY) or "the device reported none"
     else:
-        device = f"{percent(peak / limit)} of {size(limit)}" if limit else ""
+        device = joined(limit and f"{percent(peak / limit)} of {size(limit)}", MEMORY_COVERS, by="; ")
     return Figure("Peak memory", size(peak), note=joined(device, host and f"host {size(host)}", by="; "))
 
 
@@ -195,7 +196,7 @@ def _last_known(known: OutOfMemory) -> str:
     used, limit = known.memory.used_bytes, known.memory.limit_bytes
     shapes = joined(*(f"{field} {shape}" for field, shape in (known.batch_shapes or {}).items()))
     return joined(
-        used and sentence(joined(f"last known use: {size(used)}", limit and size(limit), by=" of ")),
+        used and f"Last known use: {joined(size(used), limit and size(limit), by=' of ')} ({MEMORY_COVERS}).",
         shapes and f"Last batch: {shapes}.",
         by=" ",
     )

@@ -162,7 +162,8 @@ def _memory(run: Summary) -> Facts | None:
     }
     if sum_known(known.values()) is None:
         return None
-    return Facts("Memory", [(label, size(count)) for label, count in known.items()])
+    covers = [("Device use is", overview.MEMORY_COVERS)] if run.memory.used_bytes or run.memory.peak_bytes else []
+    return Facts("Memory", [*((label, size(count)) for label, count in known.items()), *covers])
 
 
 def _absent(run: Summary) -> Facts | None:
