@@ -102,14 +102,12 @@ def _masked_value(value: Any, known: tuple[str, ...]) -> Any:
     if kind is str:
         return _remembered_text(value, known) if len(value) < 4096 else _masked_text(value, known)
     if isinstance(value, Struct):
-        fields = zip(value.__struct_fields__, astuple(value), strict=True)
-        return replace(value, **{name: _masked_value(item, known) for name, item in fields if item})
+        return (_remembered_frame if isinstance(value, Frame) else _masked_fields)(value, known)
     if isinstance(value, dict):
         return {_masked_value(name, known): _masked_entry(name, item, known) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        is_stack = value and all(type(item) is Frame for item in value)
-        items = _masked_stack(tuple(value), known) if is_stack else [_masked_value(item, known) for item in value]
-        return list(items) if isinstance(value, list) else tuple(items)
+        items = [_masked_value(item, known) for item in value]
+        return items if isinstance(value, list) else tuple(items)
     return float(value) if isinstance(value, float) else _masked_text(str(value), known)
 
 
@@ -119,9 +117,13 @@ def _masked_entry(name: object, value: Any, known: tuple[str, ...]) -> Any:
     return _masked_value(value, known)
 
 
-@functools.lru_cache(maxsize=256)
-def _masked_stack(stack: tuple[Frame, ...], known: tuple[str, ...]) -> list[Frame]:
-    return [_masked_value(frame, known) for frame in stack]
+def _masked_fields(value: Struct, known: tuple[str, ...]) -> Struct:
+    fields = zip(value.__struct_fields__, astuple(value), strict=True)
+    texts = {name: _masked_value(item, known) for name, item in fields if item and type(item) not in (int, float)}
+    return replace(value, **texts) if texts else value
+
+
+_remembered_frame = functools.lru_cache(maxsize=1024)(_masked_fields)
 
 
 def _masked_text(text: str, known: tuple[str, ...]) -> str:

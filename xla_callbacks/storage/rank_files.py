@@ -3,6 +3,7 @@
 import itertools
 import time
 
+from msgspec import Raw
 from msgspec.structs import replace
 
 from xla_callbacks.base.secrets import masked_document, masked_summary
@@ -27,6 +28,7 @@ class RankFiles:
         self._lines: list[bytes] = []  # of the current file of windows
         self._summary: Summary | None = None  # the latest, and its file's content
         self._summary_content = b""
+        self._encoded_windows: dict[int, tuple[Window, Raw]] = {}  # by id, which the window itself keeps taken
         self._updated = time.monotonic()
         self.awaited: CaptureRequest | None = None  # the request that no trace has answered yet
         self._captured: TraceEntry | None = None  # the answer to the latest request
@@ -74,8 +76,11 @@ class RankFiles:
     def put_summary(self, summary: Summary) -> None:
         """One that differs from the last only in its time is left to the heartbeat."""
         summary, last = self.stamp(summary), self._summary
-        is_idle = last is not None and last.steps == summary.steps
-        if not (last and is_idle and encoded(replace(summary, updated_at=last.updated_at)) == self._summary_content):
+        if (
+            last is None
+            or last.steps != summary.steps
+            or self._encoded(replace(summary, updated_at=last.updated_at)) != self._summary_content
+        ):
             self._put_stamped(summary)
 
     def put_page(self, html: str) -> None:
@@ -96,10 +101,17 @@ class RankFiles:
             self._put_stamped(self.stamp(self._summary))
 
     def _put_stamped(self, summary: Summary) -> None:
-        self._summary, self._summary_content, self._updated = summary, encoded(summary), time.monotonic()
+        self._summary, self._summary_content, self._updated = summary, self._encoded(summary), time.monotonic()
         self._outbox.put(layout.rank_summary(summary.attempt, self._rank), self._summary_content)
         if self._main:
             self._outbox.put(layout.SUMMARY, self._summary_content)
+
+    def _encoded(self, summary: Summary) -> bytes:
+        """Nearly all of a summary is windows that were in the one before, and training waits while we compute."""
+        known = self._encoded_windows
+        windows = [known.get(id(each)) or (each, Raw(encoded(each).rstrip())) for each in summary.throughput.windows]
+        self._encoded_windows = {id(entry[0]): entry for entry in windows}
+        return encoded(replace(summary, throughput=replace(summary.throughput, windows=[raw for _, raw in windows])))
 
     def _put_lines(self) -> None:
         relative = layout.windows_file(self._outbox.attempt, self._rank, self._file_number)
