@@ -40,6 +40,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, OptionError) as error:
         print(f"{PROGRAM}: {plain(error)}", file=sys.stderr)
         return UNUSABLE_INPUT
+    except OverflowError as error:  # JSON and the schema set no limit on a whole number
+        print(f"{PROGRAM}: the input holds a number that is too large ({error})", file=sys.stderr)
+        return UNUSABLE_INPUT
     except KeyboardInterrupt:
         print(f"{PROGRAM}: interrupted", file=sys.stderr)
         return INTERRUPTED

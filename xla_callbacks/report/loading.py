@@ -41,7 +41,10 @@ def load(paths: Sequence[str]) -> tuple[MergedRun | TraceAnalysis, str]:
     found = {path: path if is_run_folder(path) else _only_run_below(path) for path in paths}
     runs = [run for run in found.values() if run]
     if not runs:
-        return analyse(paths), _trace_location(paths[0])
+        try:
+            return analyse(paths), _trace_location(paths[0])
+        except InputError as error:
+            raise InputError(f"found no run folder, and {error}") if all(map(os.path.isdir, paths)) else error from None
     if others := [path for path in paths if not found[path]]:
         raise InputError(
             f"{urls.redacted(others[0])} is not a run folder, and {urls.redacted(runs[0])} is: "

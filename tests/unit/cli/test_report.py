@@ -92,6 +92,8 @@ def test_a_saved_report_reads_the_same(tmp_path, capsys):
         (["run", "a.trace.json"], "either run folders or traces"),
         (["run", "--html", "nowhere/page.html"], "cannot write"),
         (["run", "--html", "a.trace.json"], "looks like an input"),
+        (["huge"], "too large"),
+        (["bare"], "found no run folder, and "),
         (["edited"], "events[0].start_seconds"),
     ],
 )
@@ -101,6 +103,8 @@ def test_unusable_input_is_one_line(arguments, said, tmp_path, monkeypatch, caps
     write_folder(
         tmp_path / "edited", [summary(events=[{"kind": "other", "step": 1, "start_seconds": "soon", "seconds": 1}])]
     )
+    write_folder(tmp_path / "huge", [summary(steps=10**400, counts={"compiles": 10**400})])
+    (tmp_path / "bare").mkdir()
     write_trace(tmp_path / "a.trace.json")
     (tmp_path / "empty.xplane.pb").touch()
     assert main(["report", *arguments]) == 2

@@ -193,6 +193,15 @@ def test_a_restarted_job_shows_its_parts_in_order(tmp_path):
     assert [row[2:4] for row in table.rows] == [["killed", "steps 1-40"], ["finished", "steps 41-50"]]
 
 
+def test_deleted_traces_are_mentioned():
+    run = summary(traces=[trace_entry()], dropped_traces={"count": 4, "first_step": 21, "last_step": 53})
+    assert "Rank 0 deleted 4 traces of steps 21-53 to save space." in text_of(run)
+
+
+def test_a_date_that_cannot_be_written_is_absent():
+    assert "<dt>started</dt><dd>n/a</dd>" in render_page(typed(summary(started_at=1e18)), "")
+
+
 def test_a_run_shows_its_latest_trace():
     run = summary(traces=[trace_entry(analysis(op="early")), trace_entry(analysis(op="late"), first_step=31)])
     assert "Trace of steps 31-33" in text_of(run) and "late" in text_of(run) and "early" not in text_of(run)

@@ -21,7 +21,7 @@ from xla_callbacks.schema.merged import MergedRun
 from xla_callbacks.schema.names import Basis, FigureName, Severity, Status, Unit
 from xla_callbacks.schema.run import OutOfMemory, StepTime, Summary
 
-MEMORY_COVERS = "a lower bound: allocated buffers, without what a running program reserves"
+MEMORY_COVERS = "a lower bound: allocated buffers, not what programs reserve"
 _ENDINGS = {
     Status.RUNNING: "has not finished: it is still going, or was killed",
     Status.INTERRUPTED: "was interrupted by Ctrl-C",

@@ -143,6 +143,9 @@ def _trace_files(run: Summary) -> Table | None:
     rows = [[_covered(entry, False), whole(entry.rank), entry.path] for entry in entries]
     rest = len(rows) - MOST_TRACES
     note = f"And {counted(rest, 'earlier file')}, listed by --json." if rest > 0 else ""
+    if dropped := run.dropped_traces:
+        deleted = f"{counted(dropped.count, 'trace')} of {step_range(dropped.first_step, dropped.last_step)}"
+        note = joined(note, f"Rank {run.rank} deleted {deleted} to save space.", by=" ")
     return Table("", ["Covers", "Rank", "In the run folder"], rows[-MOST_TRACES:], range(3), note)
 
 

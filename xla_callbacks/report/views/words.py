@@ -6,6 +6,8 @@ import time
 from xla_callbacks.base.text import ABSENT
 from xla_callbacks.report.blocks import Command, ReportBlock, Section
 
+_YEAR_3000 = 32_503_680_000  # not every platform can write a later date
+
 
 def whole(count: float | None) -> str:
     return ABSENT if count is None else f"{count:,.0f}"
@@ -13,7 +15,9 @@ def whole(count: float | None) -> str:
 
 def moment(unix_time: float | None) -> str:
     """In UTC, since a report is read far from where it was written."""
-    return ABSENT if unix_time is None else time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(unix_time))
+    if unix_time is None or not 0 <= unix_time < _YEAR_3000:
+        return ABSENT
+    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(unix_time))
 
 
 def joined(*pieces: object, by: str = ", ") -> str:
