@@ -1,9 +1,10 @@
-"""Our whole analysis of a trace against xprof's overview page, side by side, and how our cost grows.
+"""Our whole analysis of a trace against the xprof tools that give the same answers, and how our cost grows.
 
     python -m benchmarks.trace_reading [--events N] [--profile]
 
 Two traces of about N events are measured: one that torch_xla records on the CPU backend, and a made-up one in the
-shape of a TPU's. Each measurement is a fresh process, and its time leaves out imports.
+shape of a TPU's. Each measurement is a fresh process, and its time leaves out imports. xprof runs its overview page,
+hlo_stats, roofline_model, memory_profile and memory_viewer, and may reuse what one tool has cached for the next.
 """
 
 import argparse
@@ -21,9 +22,41 @@ from typing import NamedTuple
 
 from tests.unit.traces.builders import PROTO, Recording
 from xla_callbacks.traces.document import analyse_traces
+from xla_callbacks.traces.readers.hlo_schema import ALLOCATE, FREE, HLO
+from xla_callbacks.traces.readers.xplane_schema import message_classes
 
-SPEED_UP, MEMORY_SHARE, GROWTH = 2.0, 0.5, 1.5  # the last is per event, at ten times the size
+SPEED_UP, MEMORY_SHARE, GROWTH = 5.0, 0.25, 1.5  # the last is per event, at ten times the size
 
+# With the fields that XLA itself needs to load a program, which we never read.
+WHOLE_HLO = message_classes(
+    {
+        "Module": [
+            "string name 1",
+            "string entry_name 2",
+            "repeated Computation computations 3",
+            "Signature signature 4",
+            "int64 id 5",
+            "int64 entry_id 6",
+        ],
+        "Computation": [
+            "string name 1",
+            "repeated Instruction instructions 2",
+            "Signature signature 4",
+            "int64 id 5",
+            "int64 root_id 6",
+        ],
+        "Signature": ["repeated Shape parameters 1", "Shape result 2", "repeated string names 3"],
+        "Instruction": [
+            "string name 1",
+            "string opcode 2",
+            "Shape shape 3",
+            "int64 id 35",
+            "repeated int64 operand_ids 36",
+        ],
+        "Shape": ["int32 type 2", "repeated int64 dimensions 3", "Layout layout 5"],
+        "Layout": ["repeated int64 minor_to_major 1"],
+    }
+)
 RECORD = """
 import pathlib, sys, torch, torch_xla
 from torch_xla.core.xla_model import wait_device_ops
@@ -49,22 +82,31 @@ pathlib.Path(sys.argv[1]).write_bytes(session.stop())
 MEASURE = """
 import json, re, sys, time
 {imports}
-start = time.perf_counter()
-assert {call}
-seconds = time.perf_counter() - start
-print(json.dumps([seconds, int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1024]))
+start = time.perf_counter(), time.process_time()
+{work}
+seconds, cpu_seconds = time.perf_counter() - start[0], time.process_time() - start[1]
+print(json.dumps([seconds, cpu_seconds, int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1024]))
 """
 OURS = MEASURE.format(
-    imports="from xla_callbacks.traces.document import analyse_traces", call="analyse_traces(sys.argv[1:])['devices']"
+    imports="from xla_callbacks.traces.document import analyse_traces",
+    work="assert analyse_traces(sys.argv[1:]).programs",
 )
 XPROF = MEASURE.format(
-    imports="from xprof.convert.raw_to_tool_data import xspace_to_tool_data",
-    call="xspace_to_tool_data(sys.argv[1:], 'overview_page', {'use_saved_result': False})[0]",
+    imports="import pathlib; from xprof.convert.raw_to_tool_data import xspace_to_tool_data, xspace_to_tool_names",
+    work="""
+for tool in ("overview_page", "hlo_stats", "roofline_model", "memory_profile"):
+    assert xspace_to_tool_data(sys.argv[1:], tool, {})[0], tool
+xspace_to_tool_names(sys.argv[1:])  # this writes out the programs, which the memory viewer reads
+for program in pathlib.Path(sys.argv[1]).parent.glob("*.hlo_proto.pb"):
+    options = {"module_name": program.name.removesuffix(".hlo_proto.pb"), "memory_space": "0"}
+    assert xspace_to_tool_data(sys.argv[1:], "memory_viewer", options)[0]
+""",
 )
 
 
 class Cost(NamedTuple):
     seconds: float
+    cpu_seconds: float
     mebibytes: float
 
 
@@ -77,7 +119,12 @@ def python(code: str, path: Path) -> str:
 
 
 def measure(code: str, path: Path, repeats: int) -> Cost:
-    return min(Cost(*json.loads(python(code, path).splitlines()[-1])) for _ in range(repeats))
+    costs = []
+    for _ in range(repeats):
+        for cached in set(path.parent.iterdir()) - {path}:
+            cached.unlink()
+        costs.append(Cost(*json.loads(python(code, path).splitlines()[-1])))
+    return min(costs)
 
 
 def cpu_steps(folder: Path) -> bytes:
@@ -86,11 +133,15 @@ def cpu_steps(folder: Path) -> bytes:
 
 
 def tpu_step(folder: Path) -> bytes:
-    """One step of 5,000 distinct ops on each of four devices, with the stats that a TPU records."""
+    """One step of 5,000 distinct ops on each of four devices, with the stats and the program that a TPU records."""
     rng, recording = random.Random(0), Recording("made-up")
     categories = rng.choices(["convolution fusion", "loop fusion", "copy-done", "all-reduce"], [3, 5, 2, 0.2], k=5000)
     for device in (f"/device:TPU:{index}" for index in range(4)):
-        recording.stats[device] = {"peak_teraflops_per_second": 275.0, "device_type_string": "TPU v4"}
+        recording.stats[device] = {
+            "peak_teraflops_per_second": 275.0,
+            "peak_hbm_bw_gigabytes_per_second": 1200.0,
+            "device_type_string": "TPU v4",
+        }
         now = 1.0
         for index, category in enumerate(categories):
             length = rng.uniform(0.001, 0.03)
@@ -98,6 +149,7 @@ def tpu_step(folder: Path) -> bytes:
                 "long_name": f"%fusion.{index} = bf16[512,1024]{{1,0}} fusion(bf16[512,4096]{{1,0}} %p.{index})",
                 "tf_op": f"jit(step)/layer_{index // 100}/block_{index % 7}/dot_general:",
                 "flops": 10**8,
+                "bytes_accessed": 5 * 2**20,
                 "program_id": 1,
                 "symbol_id": index + 1,
                 "device_offset_ps": round(now * 1e9),
@@ -106,7 +158,39 @@ def tpu_step(folder: Path) -> bytes:
             recording.op(f"fusion.{index}", category, now, now + length, device, **stats)
             now += length + 1e-5
         recording.add(device, "XLA Modules", "step(1)", 1, now)
+    recording.programs["step(1)"] = chain_of_ops(len(categories))
     return recording.step(1, 0, now).host("ScheduleSyncTensorsGraph", 0.5, 0.6).xplane()
+
+
+def chain_of_ops(count: int) -> bytes:
+    """A program in which each op negates the result of the last, and a buffer lives for 100 ops."""
+    shape, size = {"type": 16, "dimensions": [512, 1024], "layout": {"minor_to_major": [1, 0]}}, 2**20
+    keys = range(1, count + 1)
+    instructions = [
+        {
+            "id": key,
+            "name": f"fusion.{key - 1}",
+            "opcode": "negate",
+            "shape": shape,
+            "operand_ids": [key - 1 or count + 1],
+        }
+        for key in keys
+    ]
+    instructions.insert(0, {"id": count + 1, "name": "p", "opcode": "parameter", "shape": shape})
+    signature = {"parameters": [shape], "result": shape, "names": ["p"]}
+    entry = {"name": "main", "id": 1, "root_id": count, "instructions": instructions, "signature": signature}
+    module = WHOLE_HLO["Module"](
+        name="step", entry_name="main", entry_id=1, id=1, computations=[entry], signature=signature
+    )
+    events = [event for key in keys for event in ((ALLOCATE, key), (FREE, key - 100)) if event[1] > 0]
+    assignment = HLO["Assignment"](
+        buffers=[{"id": key, "size": size, "defined_at": {"instruction_id": key}} for key in keys],
+        allocations=[{"size": 101 * size, "assigned": [{"buffer_id": key} for key in keys]}],
+        heaps=[{"events": [{"kind": kind, "buffer_id": key} for kind, key in events]}],
+    )
+    return HLO["Program"](
+        module=module.SerializeToString(), assignment=assignment.SerializeToString()
+    ).SerializeToString()
 
 
 def repeat(steps: bytes, events: int, path: Path) -> int:
@@ -141,7 +225,7 @@ def compare(name: str, make: Callable[[Path], bytes], arguments: argparse.Namesp
         ours, xprof = (measure(code, usual, arguments.repeats) for code in (OURS, XPROF))
         print(f"{name}: {events:,} events, {usual.stat().st_size / 2**20:.0f} MiB")
         for who, cost in (("xla-callbacks", ours), ("xprof", xprof)):
-            print(f"  {who:14}{cost.seconds:6.2f} s {cost.mebibytes:6.0f} MiB")
+            print(f"  {who:14}{cost.seconds:6.2f} s ({cost.cpu_seconds:.2f} s of CPU) {cost.mebibytes:6.0f} MiB")
         speed_up, share = xprof.seconds / ours.seconds, ours.mebibytes / xprof.mebibytes
         print(f"  {speed_up:.1f} times as fast, in {share:.0%} of the memory", flush=True)
         if arguments.profile:
@@ -151,7 +235,7 @@ def compare(name: str, make: Callable[[Path], bytes], arguments: argparse.Namesp
         scale = repeat(steps, arguments.scale * arguments.events, large) / events
         grown = measure(OURS, large, 1)
         growth = [after / before for before, after in zip(ours, grown, strict=True)]
-        print(f"  {scale:.1f} times the events: {growth[0]:.1f} times the time, {growth[1]:.1f} times the memory")
+        print(f"  {scale:.1f} times the events: {growth[0]:.1f} times the time, {growth[2]:.1f} times the memory")
         return speed_up >= SPEED_UP and share <= MEMORY_SHARE and max(growth) <= GROWTH * scale
 
 

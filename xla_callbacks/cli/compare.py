@@ -7,15 +7,23 @@ from xla_callbacks.base import urls
 from xla_callbacks.report import lines, loading
 from xla_callbacks.report.screen import Screen, write
 from xla_callbacks.report.views.comparison import comparison_report
+from xla_callbacks.report.views.trace_comparison import trace_comparison_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("before", metavar="BEFORE", help="a run folder, or whatever else report takes")
+    parser.add_argument("before", metavar="BEFORE", help="a run folder or a trace, as report takes them")
     parser.add_argument("after", metavar="AFTER", help="the same, after the change or on more devices")
 
 
 def run(args: argparse.Namespace) -> int:
-    before, after = (loading.load_as_run([path]) for path in (args.before, args.after))
     names = urls.redacted(args.before), urls.redacted(args.after)
-    write(lines.report(comparison_report((before, after), names), Screen.of(sys.stdout)), sys.stdout)
+    if loading.are_traces([args.before, args.after]):
+        # Imported here: comparing runs needs neither numpy nor protobuf.
+        from xla_callbacks.traces.comparison import compare_traces
+
+        view = trace_comparison_report(compare_traces([args.before], [args.after]), names)
+    else:
+        before, after = (loading.load_as_run([path]) for path in (args.before, args.after))
+        view = comparison_report((before, after), names)
+    write(lines.report(view, Screen.of(sys.stdout)), sys.stdout)
     return 0

@@ -173,7 +173,32 @@ class RankChart:
     legend: Sequence[tuple[str, str]]
 
 
-ReportBlock = Card | Breakdown | Table | Facts | Note | Command | RateChart | Timeline | RankChart
+@dataclass(frozen=True)
+class RooflinePoint:
+    """One op in a `RooflineChart`, in fractions of its width and height."""
+
+    key: str
+    x: float
+    y: float
+    weight: float  # its time, as a fraction of the longest op's
+    label: str
+    tip: str
+
+
+@dataclass(frozen=True)
+class RooflineChart:
+    """Ops below the most that their device can do, on logarithmic axes."""
+
+    title: str
+    roof: Sequence[tuple[float, float]]
+    points: Sequence[RooflinePoint]
+    x_ticks: Sequence[Tick]
+    y_ticks: Sequence[Tick]
+    legend: Sequence[tuple[str, str]]
+    note: str
+
+
+ReportBlock = Card | Breakdown | Table | Facts | Note | Command | RateChart | Timeline | RankChart | RooflineChart
 
 
 @dataclass(frozen=True)

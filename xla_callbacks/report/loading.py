@@ -13,7 +13,7 @@ from xla_callbacks.measure.windows import ratio
 from xla_callbacks.merge.run import load_run
 from xla_callbacks.report.progress import progress_bar
 from xla_callbacks.schema.merged import MergedRun
-from xla_callbacks.schema.names import STEP_PARTS, FigureName, Phase
+from xla_callbacks.schema.names import STEP_PARTS, FigureName, Phase, Trainer
 from xla_callbacks.schema.run import StepTime, Summary, Throughput, Topology, TraceEntry
 from xla_callbacks.schema.trace import TraceAnalysis
 from xla_callbacks.storage import layout
@@ -33,7 +33,8 @@ def analyse(paths: Sequence[str], run: Summary | None = None) -> TraceAnalysis:
 
     with progress_bar("Reading traces") as progress:
         thresholds, device_kind = (thresholds_of(run), run.topology.device_kind) if run else (Thresholds(), None)
-        return analyse_traces(paths, thresholds=thresholds, progress=progress, device_kind=device_kind)
+        trainer = run.trainer if run else Trainer.LOOP
+        return analyse_traces(paths, thresholds=thresholds, progress=progress, device_kind=device_kind, trainer=trainer)
 
 
 def load(paths: Sequence[str]) -> tuple[MergedRun | TraceAnalysis, str]:
@@ -54,6 +55,11 @@ def load(paths: Sequence[str]) -> tuple[MergedRun | TraceAnalysis, str]:
     return with_trace_findings(with_analyses(load_run(runs), stores=stores)), stores[0].locate()
 
 
+def are_traces(paths: Sequence[str]) -> bool:
+    """Whether none of them is a run folder or holds one."""
+    return not any(is_run_folder(path) or _only_run_below(path) for path in paths)
+
+
 def load_as_run(paths: Sequence[str]) -> MergedRun:
     """For `check` and `compare`, which take whatever `load` does. A trace stands for a run of its traced steps."""
     document, _ = load(paths)
@@ -64,7 +70,7 @@ def load_as_run(paths: Sequence[str]) -> MergedRun:
     return MergedRun(
         topology=Topology(devices=len(document.devices)),
         steps=steps,
-        throughput=Throughput(global_steps_per_second=ratio(steps, seconds)),
+        throughput=Throughput(global_steps_per_second=ratio(1, document.step_seconds)),
         time=StepTime(steps=steps, seconds=seconds, parts=parts),
         findings=document.findings,
         absent=dict.fromkeys((FigureName.COUNTS, FigureName.STEADY_SAMPLES_PER_SECOND), "this is only a trace"),

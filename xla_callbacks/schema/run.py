@@ -18,7 +18,7 @@ from xla_callbacks.schema.names import (
     Trainer,
     Unit,
 )
-from xla_callbacks.schema.trace import TraceAnalysis
+from xla_callbacks.schema.trace import FlopsSource, TraceAnalysis
 
 Setting = bool | int | float | str | list[bool | int | float | str | None] | None
 PartSeconds = dict[Part, float]
@@ -94,6 +94,7 @@ class Throughput(Struct, kw_only=True):
     steady_steps_per_second: float | None = None
     steady_samples_per_second_per_device: float | None = None
     mfu: float | None = None
+    mfu_source: FlopsSource | None = None
     warmup_steps: int | None = None
     windows: list[Window] = field(default_factory=list)
     epochs: list[Epoch] = field(default_factory=list)

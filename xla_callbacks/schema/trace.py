@@ -1,10 +1,12 @@
 """What the analysis of a trace holds. docs/trace-analysis.md describes each key. Unknown figures are None."""
 
+from collections.abc import Iterable
+from statistics import fmean
 from typing import Literal
 
 from msgspec import Struct, field
 
-from xla_callbacks.schema.findings import Finding
+from xla_callbacks.schema.findings import Finding, Site
 from xla_callbacks.schema.names import FORMAT_VERSION, OpenWord, Part
 
 
@@ -32,6 +34,38 @@ class LaneKind(OpenWord):
     STEPS = "steps"
     HOST = "host"
     DEVICE = "device"
+
+
+class Framework(OpenWord):
+    """What ran the model in a trace."""
+
+    TORCH_XLA = "torch_xla"
+    TORCH = "torch"  # eager PyTorch, on any device
+    JAX = "jax"
+
+
+class FlopsSource(OpenWord):
+    """Where the FLOPs behind a run's MFU come from."""
+
+    OPTION = "option"  # the user's own figure for a sample or token
+    TRAINER = "trainer"  # its estimate
+    TRACE = "trace"  # the compiler's count, in the run's own trace
+
+
+class Bound(OpenWord):
+    """What keeps an op from running faster."""
+
+    MEMORY = "memory"
+    COMPUTE = "compute"
+
+
+class BufferRole(OpenWord):
+    """Why a program holds a buffer."""
+
+    ARGUMENT = "argument"  # weights, optimizer state and the batch
+    OUTPUT = "output"
+    CONSTANT = "constant"
+    TEMPORARY = "temporary"  # activations, gradients and scratch
 
 
 class CopyTotals(Struct, frozen=True):
@@ -74,6 +108,17 @@ class TracedHost(Struct, kw_only=True):
     from_device: CopyTotals = CopyTotals()
     compiles: CompileTotals = field(default_factory=CompileTotals)
     step_attribution: Attribution | None = None
+    step_seconds: float | None = None
+    steps_inferred: bool = False
+    framework: Framework | None = None
+    unrecorded_seconds: float = 0.0  # left out of `seconds`, since the devices were not being recorded
+    allocation_wait_seconds: float | None = None
+
+    def label_of(self, part: Part) -> str:
+        """How people read a part of this host's time. Eager PyTorch builds no graph."""
+        return (
+            "running Python and operators" if part is Part.TRACING and self.framework is Framework.TORCH else part.label
+        )
 
 
 class Overlap(Struct, frozen=True):
@@ -82,6 +127,15 @@ class Overlap(Struct, frozen=True):
     matrix_vector: float = 0.0
     compute_collective: float = 0.0
     compute_data_movement: float = 0.0
+
+
+class BackgroundWork(Struct, frozen=True):
+    """Seconds in which a TPU's asynchronous transfers were under way, and how many of those computation hid."""
+
+    collective_seconds: float = 0.0
+    hidden_collective_seconds: float = 0.0
+    copy_seconds: float = 0.0
+    hidden_copy_seconds: float = 0.0
 
 
 class TracedDevice(Struct, kw_only=True):
@@ -106,6 +160,17 @@ class TracedDevice(Struct, kw_only=True):
     flops_fraction: float | None = None
     step_busy_seconds: list[float] = field(default_factory=list)
     step_collective_seconds: list[float] = field(default_factory=list)
+    model: str | None = None
+    busy_classes: dict[OpClass, float] | None = None  # `busy_seconds` split up, with each moment counted once
+    background: BackgroundWork | None = None
+    flops_per_step: float | None = None
+    hbm_bytes_per_second: float | None = None
+    peak_hbm_bytes_per_second: float | None = None
+    memory_bandwidth_fraction: float | None = None
+    memory_bound_seconds: float | None = None  # self time of the ops that HBM's bandwidth bounds
+    compute_bound_seconds: float | None = None
+    roofline_fraction: float | None = None  # how near the ops come to their bounds
+    bfloat16_saving_seconds: float | None = None  # an estimate, and at most this
 
 
 class TracedStep(Struct, kw_only=True):
@@ -145,6 +210,16 @@ class OpTime(CategoryTime, kw_only=True):
     framework_op: str | None = None
     async_seconds: float | None = None
     flops_per_second: float | None = None
+    flops: float | None = None  # of one call
+    bytes: float | None = None  # of one call, in all memories
+    flops_per_byte: float | None = None
+    hbm_bytes_per_second: float | None = None
+    bound: Bound | None = None
+    roofline_fraction: float | None = None  # how near it comes to that bound
+    meaning: str | None = None  # in PyTorch's words
+    shape: str | None = None  # of its result
+    scope: str | None = None  # the named scopes around it, such as "encoder/attention"
+    site: Site | None = None
 
 
 class ScopeTime(Struct, kw_only=True):
@@ -177,6 +252,47 @@ class Allocator(Struct, kw_only=True):
     limit_bytes: int | None = None
     headroom_bytes: int | None = None
     fragmentation: float | None = None
+    reserved_bytes: int | None = None  # set aside for programs' temporaries, at the traced peak
+
+    @property
+    def fullness(self) -> float | None:
+        return (self.peak_bytes or self.traced_peak_bytes) / self.limit_bytes if self.limit_bytes else None
+
+
+class PeakBuffer(Struct, kw_only=True):
+    """An array that is in memory at a program's peak."""
+
+    name: str = ""  # of the op that makes it
+    shape: str
+    bytes: int
+    padding_bytes: int = 0
+    role: BufferRole = BufferRole.TEMPORARY
+    meaning: str | None = None
+    site: Site | None = None
+
+
+class TilePadding(Struct, kw_only=True):
+    """The bytes that buffers of one shape lose because a dimension is not a multiple of its tile."""
+
+    shape: str
+    dimension: int
+    size: int
+    multiple: int
+    bytes: int
+
+
+class ProgramMemory(Struct, kw_only=True):
+    """What one compiled program holds in a device's memory at its peak."""
+
+    name: str
+    runs: int | None = None  # in the trace, on the busiest device
+    peak_bytes: int
+    argument_bytes: int = 0
+    temporary_bytes: int = 0
+    padding_bytes: int = 0  # in its temporaries
+    argument_padding_bytes: int = 0  # in its arguments, outputs and constants
+    largest_buffers: list[PeakBuffer] = field(default_factory=list)
+    padded_shapes: list[TilePadding] = field(default_factory=list)
 
 
 class Segment(Struct, frozen=True, array_like=True):
@@ -224,3 +340,28 @@ class TraceAnalysis(Struct, kw_only=True):
     idle_gaps: list[IdleGap] = field(default_factory=list)
     memory: list[Allocator] = field(default_factory=list)
     timeline: TraceTimeline | None = None
+    step_seconds: float | None = None
+    steps_inferred: bool = False
+    programs: list[ProgramMemory] = field(default_factory=list)
+    host_ops: list[SelfTime] = field(default_factory=list)  # an eager trace's operators, by their time on the host
+
+    @property
+    def flops_fraction(self) -> float | None:
+        return known_mean(device.flops_fraction for device in self.devices)
+
+    @property
+    def busy_classes(self) -> dict[OpClass, float]:
+        """A mean device's busy seconds by class."""
+        mean = dict.fromkeys(OpClass, 0.0)
+        for device in self.devices:
+            # Older analyses have only self times, which can overlap.
+            classes = device.busy_classes or device.classes or self.classes or {}
+            scale = device.busy_seconds / (sum(classes.values()) or 1) / len(self.devices)
+            for name, seconds in classes.items():
+                mean[name if name in mean else OpClass.OTHER] += seconds * scale
+        return mean
+
+
+def known_mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None

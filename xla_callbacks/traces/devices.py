@@ -3,22 +3,29 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 
 import numpy as np
 
 from xla_callbacks.schema.trace import OpClass
-from xla_callbacks.traces.figures import clipped
+from xla_callbacks.traces.figures import PICOSECONDS, clipped
 from xla_callbacks.traces.intervals import NEVER, Intervals, by_track, outermost, self_times
 from xla_callbacks.traces.landmarks import Landmarks
-from xla_callbacks.traces.op_kinds import CLASSES, OpKind, describe
-from xla_callbacks.traces.table import Floats, Ints, Mask, Trace, as_number, look_up
+from xla_callbacks.traces.op_kinds import CLASSES, OpKind, describe, origin
+from xla_callbacks.traces.programs import Programs
+from xla_callbacks.traces.readers.kineto import ANNOTATIONS
+from xla_callbacks.traces.roofline import Peaks, Roofline
+from xla_callbacks.traces.table import Floats, Ints, Label, Mask, Trace, look_up
 
 KindOf = Callable[[int], OpKind]  # from the index of a label
 
 CPU = "/device:CPU:0"
-_DEVICE = re.compile(r"(/device:([A-Z]+):(\d{1,9}))(?: \(pid \d+\))?$")
+# Lines of a device that sum up or describe its work.
+_DERIVED = re.compile(
+    rf"(Async )?XLA .*|Steps|(Framework|TensorFlow) .*|Source code|Launch Stats|TC Overlay|_counters_|{ANNOTATIONS}"
+)
+_DEVICE = re.compile(r"(/device:((?!CUSTOM)[A-Za-z]\w{0,30}):(\d{1,9}))(?: \(pid \d+\))?$")
 
 
 @dataclass
@@ -67,7 +74,9 @@ class Device:
     background: Ops  # copies and collectives that run beside the ops
     modules: Ints  # the events that span whole programs, in order of time
     executions: Floats  # when each run of a program began
-    peak_flops_per_second: float | None
+    peaks: Peaks
+    model: str | None = None
+    programs: list[str | None] = field(default_factory=list)  # of each kind of op, as "name(id)" if the id is known
 
     @property
     def is_cpu(self) -> bool:
@@ -83,11 +92,28 @@ class Device:
         return {name: self.ops.during([k.op_class == name and not k.is_container for k in kinds]) for name in CLASSES}
 
     @cached_property
+    def computing(self) -> Intervals:
+        """When an op ran that is no copy and no collective."""
+        waits = (OpClass.DATA_MOVEMENT, OpClass.COLLECTIVE)
+        return self.ops.during([kind.op_class not in waits and not kind.is_container for kind in self.ops.kinds])
+
+    @cached_property
     def kind_time(self) -> Floats:
         return self.ops.total(self.self_time)
 
+    @cached_property
+    def class_time(self) -> dict[OpClass, float]:
+        totals = dict.fromkeys(OpClass, 0.0)
+        for kind, time in zip(self.ops.kinds, self.kind_time.tolist(), strict=True):
+            totals[kind.op_class] += time
+        return totals
 
-def find_devices(trace: Trace, landmarks: Landmarks) -> list[Device]:
+    @cached_property
+    def roofline(self) -> Roofline:
+        return Roofline(self.ops.kinds, self.ops.total(), self.kind_time / PICOSECONDS, self.peaks)
+
+
+def find_devices(trace: Trace, landmarks: Landmarks, programs: Programs) -> list[Device]:
     lines: dict[str, dict[str, list[Ints]]] = defaultdict(lambda: defaultdict(list))
     for rows in by_track(trace, np.flatnonzero(~landmarks.host_tracks[trace.track])):
         if len(rows):
@@ -95,18 +121,53 @@ def find_devices(trace: Trace, landmarks: Landmarks) -> list[Device]:
             lines[process]["Stream" if name.startswith("Stream") else name].append(rows)
     matches = [match for match in map(_DEVICE.search, lines) if match]
     matches.sort(key=lambda match: (match[2], int(match[3])))
-    on_gpu = any(match[2] == "GPU" for match in matches)
+    on_gpu = any(match[2] == "GPU" or not lines[match.string]["XLA Ops"] for match in matches)
     kind_of = cache(lambda label: describe(trace.labels[label], on_gpu=on_gpu))
     devices = [_accelerator(trace, match, lines[match.string], kind_of) for match in matches]
-    return [device for device in devices if len(device.ops.rows)] or _cpu(trace, landmarks, kind_of)
+    devices = [device for device in devices if len(device.ops.rows)] or _cpu(trace, landmarks, kind_of)
+    for device in devices:
+        device.programs = _programs_of(trace, device)
+        if programs.all:
+            _add_origins(trace, device, programs)
+    return devices
+
+
+def _programs_of(trace: Trace, device: Device) -> list[str | None]:
+    """The program of each kind of op. A TPU op does not name it, but runs inside its event."""
+    examples = device.ops.examples
+    events = [None, *(trace.labels[label].name for label in trace.label[device.modules].tolist())]
+    around = np.searchsorted(trace.start[device.modules], trace.start[examples], "right").tolist()
+    labels = (trace.labels[label] for label in trace.label[examples].tolist())
+    return [_named_program(label) or events[index] for label, index in zip(labels, around, strict=True)]
+
+
+def _named_program(label: Label) -> str | None:
+    name = label.stats.get("hlo_module")
+    return f"{name}({label.stats['program_id']})" if name and "program_id" in label.stats else name
+
+
+def instruction_name(label: Label) -> str:
+    """A GPU's event has the name of its kernel."""
+    return label.stats.get("hlo_op") or label.name.lstrip("%").partition(" ")[0]
+
+
+def _add_origins(trace: Trace, device: Device, programs: Programs) -> None:
+    """Where an op's events do not say which part of the model it came from, its program may."""
+    kinds = device.ops.kinds
+    for index, (name, label) in enumerate(zip(device.programs, trace.label[device.ops.examples].tolist(), strict=True)):
+        program = None if kinds[index].framework_op else programs.named(name)
+        if program and (path := program.path(instruction_name(trace.labels[label]))):
+            framework_op, scopes = origin(path)
+            kinds[index] = kinds[index]._replace(framework_op=framework_op, scopes=scopes)
 
 
 def _accelerator(trace: Trace, match: re.Match[str], lines: dict[str, list[Ints]], kind_of: KindOf) -> Device:
     # Where there are streams, a line of XLA ops is derived from them and would count the same work again.
     threads = lines["Stream"] or lines["XLA Ops"]
+    if not threads:  # on a device that we do not know, every event is work
+        threads = [rows for name, own in lines.items() if not _DERIVED.fullmatch(name) for rows in own]
     modules = trace.in_time_order(_joined(lines["XLA Modules"]))
     stats = trace.process_stats.get(match.string, {})
-    peak = as_number(stats.get("peak_teraflops_per_second"))
     return Device(
         name=match[1],
         kind=clipped(stats.get("device_type_string") or match[2], 40),
@@ -115,7 +176,8 @@ def _accelerator(trace: Trace, match: re.Match[str], lines: dict[str, list[Ints]
         background=Ops.at(trace, _joined(lines["Async XLA Ops"]), kind_of),
         modules=modules,
         executions=trace.start[modules],
-        peak_flops_per_second=peak * 1e12 if peak > 0 else None,
+        peaks=Peaks.stated_in(stats),
+        model=clipped(stats.get("model") or stats.get("gpu_device_name", ""), 60) or None,
     )
 
 
@@ -137,7 +199,7 @@ def _cpu(trace: Trace, landmarks: Landmarks, kind_of: KindOf) -> list[Device]:
             background=Ops.at(trace, rows[:0], kind_of),
             modules=rows[:0],
             executions=_cpu_executions(trace, landmarks, ops),
-            peak_flops_per_second=None,
+            peaks=Peaks.stated_in({}),
         )
     ]
 

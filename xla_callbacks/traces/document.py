@@ -1,6 +1,6 @@
 """From trace files to the document that docs/trace-analysis.md describes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from statistics import fmean
@@ -13,12 +13,14 @@ from xla_callbacks.diagnosis.traces.rules import host_findings
 from xla_callbacks.diagnosis.traces.verdict import verdict
 from xla_callbacks.schema.findings import Finding, in_order
 from xla_callbacks.schema.names import EVAL_MARKER, Kind, Phase, Trainer
-from xla_callbacks.schema.trace import OpClass, TraceAnalysis, TracedDevice
+from xla_callbacks.schema.trace import OpClass, TraceAnalysis, known_mean
+from xla_callbacks.traces.buffers import PROGRAMS, largest_programs
 from xla_callbacks.traces.capture import Capture
 from xla_callbacks.traces.device_figures import device_figures
 from xla_callbacks.traces.figures import clipped, rounded, seconds
-from xla_callbacks.traces.host_figures import GAPS, STEPS, host_figures, idle_gaps, step_figures, step_work
+from xla_callbacks.traces.host_figures import GAPS, host_figures, idle_gaps, step_figures, step_work
 from xla_callbacks.traces.memory import memory_figures
+from xla_callbacks.traces.notes import notes_on
 from xla_callbacks.traces.op_kinds import CLASSES
 from xla_callbacks.traces.rankings import Rankings
 from xla_callbacks.traces.readers.files import TraceFile, find_files
@@ -39,11 +41,13 @@ def analyse_traces(
     progress: Callable[[int, int], None] | None = None,
     device_kind: str | None = None,
     trainer: Trainer = Trainer.LOOP,
+    on_capture: Callable[[Capture], None] | None = None,
 ) -> TraceAnalysis:
     """Analyse trace files or folders, local or by fsspec URL, as one capture.
 
     `progress` is called with the bytes done and the bytes in all. `device_kind` is the hardware of the run, if the
-    caller knows it, and advice is worded for `trainer`. Input that cannot be used raises `InputError`.
+    caller knows it, and advice is worded for `trainer`. `on_capture` is shown each file while its events are in
+    memory. Input that cannot be used raises `InputError`.
     """
     files, notes = find_files(paths)
     merged = _MergedFiles(thresholds, on_tpu="TPU" in (device_kind or "").upper())
@@ -55,7 +59,11 @@ def analyse_traces(
 
     for file in files:  # one at a time, so that a pod needs no more memory than a host
         advance(done, file.size, 0)
-        merged.add(file, Capture(file.read(partial(advance, done, file.size))))
+        capture = Capture(file.read(partial(advance, done, file.size)))
+        merged.add(file, capture)
+        if on_capture:
+            on_capture(capture)
+        del capture
         done += file.size
     advance(total, 0, 0)
     return merged.finish(notes, trainer)
@@ -76,7 +84,7 @@ class _MergedFiles:
     def add(self, file: TraceFile, capture: Capture) -> None:
         name = self._name(file, capture)
         analysis, host = self._analysis, host_figures(capture, name, file.rank, file.name)
-        devices = [device_figures(device, name, capture.length) for device in capture.devices]
+        devices = [device_figures(capture, index, name) for index in range(len(capture.devices))]
         work = step_work(capture)
         for device, (working, by_class) in zip(devices, work, strict=False):
             device.step_busy_seconds = [seconds(time) for time in working]
@@ -86,12 +94,19 @@ class _MergedFiles:
         analysis.hosts.append(host)
         analysis.devices += devices
         analysis.idle_gaps += idle_gaps(capture, name)
-        analysis.memory += memory_figures(capture.trace, name)
-        self._rankings.add(capture)
-        on_tpu = self._on_tpu or capture.shows_tpu
-        analysis.findings += host_findings(HostEvidence(host, devices, capture.compiles, on_tpu, self._thresholds))
+        rankings, allocators = Rankings.of(capture), memory_figures(capture.trace, name)
+        runs = Counter({name: 1 for device in capture.devices for name in device.programs if name})
+        runs |= capture.program_runs.counts() if runs else Counter()
+        programs, unreadable = largest_programs(capture.programs.all, runs or None)
+        self._rankings.merge(rankings)
+        analysis.memory += allocators
+        known = {(program.name, program.peak_bytes) for program in analysis.programs}  # hosts run the same ones
+        analysis.programs += [program for program in programs if (program.name, program.peak_bytes) not in known]
+        ops, on_tpu = rankings.top_ops(), self._on_tpu or capture.shows_tpu
+        evidence = HostEvidence(host, devices, capture.compiles, ops, allocators, programs, on_tpu, self._thresholds)
+        analysis.findings += host_findings(evidence)
         self._remember_when(capture)
-        for note in _notes(capture, devices):
+        for note in notes_on(capture, devices, ops, unreadable):
             self._notes[clipped(note, 300)].append(name)
 
     def _name(self, file: TraceFile, capture: Capture) -> str:
@@ -103,7 +118,8 @@ class _MergedFiles:
 
     def _remember_when(self, capture: Capture) -> None:
         steps = list(zip(capture.steps.numbers, capture.steps.names, strict=True))
-        self._step_numbers.add(tuple(n for n, name in steps if name != EVAL_MARKER) or tuple(capture.steps.numbers))
+        numbers = tuple(n for n, name in steps if name != EVAL_MARKER) or tuple(capture.steps.numbers)
+        self._step_numbers.add(numbers)
         stats = capture.trace.process_stats.get("Task Environment", {})
         start, stop = (as_number(stats.get(f"profile_{edge}_time")) / 1e9 for edge in ("start", "stop"))
         if start <= stop:
@@ -113,20 +129,24 @@ class _MergedFiles:
         analysis, rankings = self._analysis, self._rankings
         fractions = [device.busy_fraction for device in analysis.devices if device.busy_fraction is not None]
         analysis.findings = [worded(finding, trainer) for finding in _once_each(analysis.findings)]
+        analysis.steps_inferred = any(host.steps_inferred for host in analysis.hosts)
+        step_seconds = known_mean(host.step_seconds for host in analysis.hosts)
+        analysis.step_seconds = None if step_seconds is None else round(step_seconds, 9)
+        analysis.programs = sorted(analysis.programs, key=lambda program: -program.peak_bytes)[:PROGRAMS]
         analysis.notes = [*(clipped(note, 400) for note in notes), *self._mismatches(), *self._host_notes()][:NOTES]
         analysis.traced_steps = sorted(set().union(*self._step_numbers))[:TRACED_STEPS]
         analysis.seconds = max(host.seconds for host in analysis.hosts)
         analysis.device_busy_fraction = rounded(fmean(fractions)) if fractions else None
         analysis.classes, analysis.categories = rankings.classes(), rankings.categories()
         analysis.top_ops, analysis.framework_ops = rankings.top_ops(), rankings.framework_ops()
-        analysis.scopes = rankings.scopes()
+        analysis.scopes, analysis.host_ops = rankings.scopes(), rankings.host_ops()
         analysis.idle_gaps = sorted(analysis.idle_gaps, key=lambda gap: -gap.seconds)[:GAPS]
         analysis.memory = sorted(analysis.memory, key=lambda allocator: -allocator.traced_peak_bytes)[:ALLOCATORS]
         analysis.verdict = verdict(analysis)
         return analysis
 
     def _mismatches(self) -> Iterator[str]:
-        if len(self._step_numbers) > 1:
+        if len(self._step_numbers) > 1 and not self._analysis.steps_inferred:
             yield "The files hold different steps, and are merged as if they were hosts of one capture."
         if self._recorded:
             apart = max(start for start, _ in self._recorded) - min(stop for _, stop in self._recorded)
@@ -137,24 +157,6 @@ class _MergedFiles:
         for note, hosts in self._notes.items():
             others = f" and {counted(len(hosts) - 3, 'other')}" if len(hosts) > 3 else ""
             yield note if len(hosts) >= len(self._analysis.hosts) else f"{', '.join(hosts[:3])}{others}: {note}"
-
-
-def _notes(capture: Capture, devices: list[TracedDevice]) -> Iterator[str]:
-    yield from capture.trace.notes
-    if len(capture.landmarks.rows("dropped")):
-        yield "The device's trace buffer hit its event cap and dropped events, so its busy time is too low."
-    if not devices:
-        yield "The trace has no device events, so there are no figures on devices and ops."
-    if not capture.steps:
-        yield "The trace has no step markers, so there are no figures for each step."
-    elif len(capture.steps) > STEPS:
-        yield f"Totals cover all {len(capture.steps):,} steps, and the first {STEPS} are listed."
-    if capture.thread is None:
-        yield "No host event shows a training loop, so the host's time is not split into parts."
-    if any("SparseCore" in track.process for track in capture.trace.tracks):
-        yield "Work on SparseCores is not counted."
-    if any((device.async_seconds or 0) > device.busy_seconds / 10 for device in devices):
-        yield "Large CPU ops ran on in the thread pool after their events closed; their self time leaves that out."
 
 
 def _once_each(findings: list[Finding]) -> list[Finding]:

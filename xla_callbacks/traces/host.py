@@ -16,9 +16,10 @@ from xla_callbacks.traces.table import Floats, Ints, Trace, as_number
 
 BUSY_PARTS = (Part.INPUT, Part.TRANSFER, Part.TRACING, Part.COMPILE)
 GRAPHS = 10
+BLOCKED_ALLOCATION = 1e9  # picoseconds; an allocation that finds room takes some microseconds
 
-_BUILDING = ("building", "phase", "barrier", *LAUNCHES)
-_READS = ("get", "blocking_copy")
+_BUILDING = ("jax_call", "operator", "optimizer_step", "phase", "barrier", *LAUNCHES)
+_READS = ("get", "get_scalar", "blocking_copy")
 _LOOP_ROLES = ("loading", "waiting", "put", *_BUILDING, *_READS, *COMPILES)
 
 
@@ -59,6 +60,13 @@ def host_parts(
     return parts
 
 
+def allocation_waits(trace: Trace, landmarks: Landmarks) -> Intervals | None:
+    """When a thread waited for device memory to come free. None if the trace records no allocations."""
+    if not len(rows := landmarks.on_host(landmarks.rows("allocation"))):
+        return None
+    return Intervals.of(trace, rows[trace.end[rows] - trace.start[rows] >= BLOCKED_ALLOCATION])
+
+
 @dataclass(frozen=True)
 class Copies:
     """The copies in one direction. Their number, time and size each show best at another level of the stack."""
@@ -75,10 +83,12 @@ class Copies:
             sizes = _sizes(trace, sized)
             if (known := sizes > 0).any():
                 break
-        time = Intervals.of(trace, landmarks.rows(*levels))
+        # An eager read spans its wait for the device too, so it only stands in for a copy that was not recorded.
+        copies = landmarks.rows(*(level for level in levels if level != "get_scalar"))
+        time = Intervals.of(trace, copies if len(copies) else landmarks.rows(*levels))
         return cls(trace.start[landmarks.acts(levels)], time, trace.start[sized[known]], sizes[known])
 
-    def totals(self, start: float = -np.inf, end: float = np.inf) -> CopyTotals:
+    def totals(self, start: float, end: float) -> CopyTotals:
         """From `start` until `end`."""
         sizes = self.sizes[(start <= self.sized_start) & (self.sized_start < end)]
         return CopyTotals(

@@ -6,18 +6,22 @@ from xla_callbacks.schema.trace import CompileTotals, CopyTotals, IdleGap, Trace
 from xla_callbacks.traces.capture import Capture
 from xla_callbacks.traces.devices import Device
 from xla_callbacks.traces.figures import clipped, ratio, seconds
-from xla_callbacks.traces.host import compile_totals
+from xla_callbacks.traces.host import allocation_waits, compile_totals
 from xla_callbacks.traces.intervals import Intervals
 from xla_callbacks.traces.op_kinds import CLASSES
 from xla_callbacks.traces.table import Floats, Ints
 
 STEPS = 20
 GAPS = 8
+MARKER_GAP_FRACTION = 0.01  # of a step; less time between two markers is their own cost
 GAP_FRACTION = 0.001  # of the window; shorter gaps are the ordinary pauses between ops
 
 
 def host_figures(capture: Capture, name: str, rank: int | None, file: str) -> TracedHost:
     busy = capture.host_busy.length if capture.host_busy else None
+    # A copy may lie before the first known work of the host, but not in time that is left out.
+    edges = (capture.start if capture.missed[0] else -np.inf, capture.end if capture.missed[1] else np.inf)
+    blocked = allocation_waits(capture.trace, capture.landmarks)
     host = TracedHost(
         name=name,
         rank=rank,
@@ -27,10 +31,15 @@ def host_figures(capture: Capture, name: str, rank: int | None, file: str) -> Tr
         steps=len(capture.steps),
         parts={part: seconds(time.length) for part, time in capture.parts.items()},
         busy_seconds=None if busy is None else seconds(busy),
-        to_device=capture.to_device.totals(),
-        from_device=capture.from_device.totals(),
+        to_device=capture.to_device.totals(*edges),
+        from_device=capture.from_device.totals(*edges),
         compiles=compile_totals(capture.compiles),
         step_attribution=capture.attributions[0][1] if capture.attributions else None,
+        step_seconds=_step_seconds(capture),
+        steps_inferred=capture.steps.is_inferred,
+        framework=capture.framework,
+        unrecorded_seconds=seconds(sum(capture.missed)),
+        allocation_wait_seconds=None if blocked is None else seconds(blocked.shared(capture.window)),
     )
     if (working := capture.working) is not None:
         host.idle_parts = {part: seconds(time.length - time.shared(working)) for part, time in capture.parts.items()}
@@ -45,6 +54,19 @@ def host_figures(capture: Capture, name: str, rank: int | None, file: str) -> Tr
     return host
 
 
+def _step_seconds(capture: Capture) -> float | None:
+    """The mean time from one step to the next."""
+    steps, usual = capture.steps, capture.usual_steps
+    if not steps or steps.inferred_period is not None:
+        return None if steps.inferred_period is None else seconds(steps.inferred_period)
+    marked = float((steps.end - steps.start)[usual].mean())
+    # A loader is often called between two markers. The median leaves out the odd evaluation or checkpoint.
+    between = float(np.median(steps.start[usual[1:]] - steps.end[usual[:-1]])) if len(usual) > 1 else 0.0
+    on_the_host = marked + (between if between > MARKER_GAP_FRACTION * marked else 0)
+    # A host that runs ahead closes its markers sooner than the device can follow.
+    return seconds(max([on_the_host, *capture.work_per_step]))
+
+
 def step_work(capture: Capture) -> list[tuple[Floats, Floats]]:
     """For each device, the working time of each listed step, and its self time by step and class."""
     count = min(len(capture.steps), STEPS)
@@ -54,11 +76,12 @@ def step_work(capture: Capture) -> list[tuple[Floats, Floats]]:
 
 def _work_by_step(device: Device, step: Ints, count: int) -> tuple[Floats, Floats]:
     ops = device.ops
-    chosen = (np.flatnonzero(step == index) for index in range(count))
+    listed = np.flatnonzero((step >= 0) & (step < count))
+    chosen = (listed[step[listed] == index] for index in range(count))
     working = np.array([Intervals.covering(ops.start[own], ops.finish[own]).length for own in chosen])
-    op_class = np.array([CLASSES.index(kind.op_class) for kind in ops.kinds], np.int8)[ops.kind]
-    cells = np.bincount((step + 1) * len(CLASSES) + op_class, device.self_time, (count + 1) * len(CLASSES))
-    return working, cells[len(CLASSES) : (count + 1) * len(CLASSES)].reshape(count, len(CLASSES)).astype(float)
+    op_class = np.array([CLASSES.index(kind.op_class) for kind in ops.kinds], np.int8)[ops.kind[listed]]
+    cells = np.bincount(step[listed] * len(CLASSES) + op_class, device.self_time[listed], count * len(CLASSES))
+    return working, cells.reshape(count, len(CLASSES)).astype(float)
 
 
 def step_figures(capture: Capture, work: list[tuple[Floats, Floats]]) -> list[TracedStep]:
@@ -72,6 +95,8 @@ def _step(capture: Capture, index: int, work: list[tuple[Floats, Floats]]) -> Tr
     host_busy = capture.host_busy & marker
     device_busy = float(np.mean([working[index] for working, _ in work])) if work else None
     classes = np.mean([by_class[index] for _, by_class in work], axis=0) if work else None
+    # The device may have been working for an earlier step, which is not this one's overlap.
+    both = None if capture.working is None else min(host_busy.shared(capture.working), device_busy or 0)
     compiles = [one for one in capture.compiles if one.step_index == index]
     return TracedStep(
         step=steps.numbers[index],
@@ -82,7 +107,7 @@ def _step(capture: Capture, index: int, work: list[tuple[Floats, Floats]]) -> Tr
         device_busy_seconds=None if device_busy is None else seconds(device_busy),
         classes=None if classes is None else dict(zip(CLASSES, map(seconds, classes), strict=True)),
         device_host_ratio=ratio(device_busy, host_busy.length),
-        overlap_seconds=None if capture.working is None else seconds(host_busy.shared(capture.working)),
+        overlap_seconds=None if both is None else seconds(both),
         to_device=capture.to_device.totals(start, end),
         from_device=capture.from_device.totals(start, end),
         compiles=len(compiles),

@@ -7,7 +7,7 @@ import numpy as np
 
 from xla_callbacks.schema.trace import Allocator
 from xla_callbacks.traces.figures import clipped, rounded, whole_number
-from xla_callbacks.traces.table import Ints, Trace
+from xla_callbacks.traces.table import Ints, Trace, as_number
 
 _ON_HOST = re.compile("host|cpu", re.IGNORECASE)
 
@@ -35,6 +35,8 @@ def _allocator(trace: Trace, rows: Ints, host: str, name: str) -> Allocator:
     fullest = int(used.argmax())
     at_peak = rows[fullest : fullest + 1]
     limit = used[fullest] + trace.column("bytes_available").at(at_peak)[0]
+    if np.isnan(limit):  # torch.profiler states the size of a GPU's memory once, in its header
+        limit = as_number(trace.process_stats.get(f"/device:{name}", {}).get("memory_size"))
     peak = np.maximum(np.fmax.reduce(trace.column("peak_bytes_in_use").at(rows)), used[fullest])
     fragmentation = trace.column("fragmentation").at(at_peak)[0]
     return Allocator(
@@ -45,4 +47,5 @@ def _allocator(trace: Trace, rows: Ints, host: str, name: str) -> Allocator:
         limit_bytes=whole_number(limit),
         headroom_bytes=whole_number(limit - np.fmax(peak, used[fullest])),
         fragmentation=None if np.isnan(fragmentation) else rounded(fragmentation),
+        reserved_bytes=whole_number(trace.column("bytes_reserved").at(at_peak)[0]),
     )

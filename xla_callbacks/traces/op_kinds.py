@@ -6,24 +6,31 @@ from typing import NamedTuple
 
 from xla_callbacks.schema.trace import OpClass
 from xla_callbacks.traces.figures import clipped
-from xla_callbacks.traces.table import Label, as_number
+from xla_callbacks.traces.op_costs import UNKNOWN_COST, OpCost, cost_of
+from xla_callbacks.traces.table import Label
 
 CLASSES = tuple(OpClass)
 
 _CONTAINERS = ("while", "call", "conditional")
 _COLLECTIVE = re.compile(r"all-reduce|all-gather|all-to-all|reduce-scatter|collective|[nr]ccl")
-_MATRIX = re.compile(r"convolution|^(ragged-)?dot$|matmul|gemm|output fusion")
+_MATRIX = re.compile(r"convolution|^(ragged-)?dot$|matmul|gemm")
 _COPY = re.compile(r"^(copy|async|slice|dynamic-(update-)?slice)-(start|update|done)|^(host )?(send|recv)|feed|memcpy")
 _MOVEMENT = re.compile(
     r"data formatting|memset|^(copy|transpose|reshape|bitcast|broadcast|concatenate|pad|reverse|gather|scatter)$|slice$"
 )
 _OPAQUE = re.compile(r"custom-call|^(while|call|conditional|unknown|tuple|get-tuple-element)$")
 _KERNELS = (  # a GPU records kernels, not ops
-    ("collective", re.compile(r"[nr]ccl|^all[-_](reduce|gather|to[-_]all)|^reduce[-_]scatter|^collective")),
-    ("memcpy", re.compile(r"memcpy|copybuffer")),
+    ("collective", re.compile(r"[nrhxe]ccl|^all[-_]?(reduce|gather|to[-_]?all)|^reduce[-_]?scatter|^collective")),
+    (
+        "memcpy",
+        re.compile(r"memcpy|copybuffer|(?<![a-z])(dma|[hd](2|to)[hd])(?![a-z])|(host|device).?to.?(host|device)"),
+    ),
     ("memset", re.compile(r"memset|fillbuffer")),
     ("convolution", re.compile(r"conv(?!ert)|[wd]grad|fprop")),
-    ("matmul", re.compile(r"gemm|gemv|matmul|cublas|cutlass|nvjet|^cijk_|fmha|flash|(?<![a-z])dot(?![a-z])")),
+    (
+        "matmul",
+        re.compile(r"gemm|gemv|matmul|cublas|cutlass|nvjet|^cijk_|fmha|flash|(?<![a-z])(dot|b?mm|addmm)(?![a-z])"),
+    ),
     ("data formatting", re.compile(r"transpose|concatenate|^copy")),
     ("fusion", re.compile(r"fusion")),
 )
@@ -37,25 +44,27 @@ _PLUMBING = re.compile(r"p?jit(\(.*)?|pmap\(.*|while|body|cond|shard_map|closed_
 
 
 class OpKind(NamedTuple):
+    """What all runs of one op have in common."""
+
     name: str
     category: str
     op_class: OpClass
     is_container: bool  # a loop or call, whose time and FLOPs are those of the ops inside
     is_copy: bool  # between memories, unlike a transpose
     low_precision: bool | None
-    flops: float  # for one run; NaN if not recorded
+    cost: OpCost
     framework_op: str | None
     scopes: tuple[str, ...]
 
 
 def describe(label: Label, *, on_gpu: bool) -> OpKind:
+    """`on_gpu` stands for any device that records kernels, not XLA's ops."""
     stats = label.stats
     category = stats.get("hlo_category") or (_kernel_category(label) if on_gpu else _opcode(label.name))
     op_class = _class(category.lower())
     if category.startswith("async") and _COLLECTIVE.search(label.name):
         op_class = OpClass.COLLECTIVE
-    flops = as_number(stats.get("model_flops"))
-    framework_op, scopes = _origin(_path(stats))
+    framework_op, scopes = origin(_path(stats))
     return OpKind(
         name=clipped(label.name),
         category=clipped(category, 40),
@@ -63,22 +72,27 @@ def describe(label: Label, *, on_gpu: bool) -> OpKind:
         is_container=category in _CONTAINERS,
         is_copy=op_class is OpClass.DATA_MOVEMENT and bool(_COPY.search(category.lower())),
         low_precision=_is_low_precision(label) if op_class is OpClass.MATRIX else None,
-        flops=flops if flops > 0 else as_number(stats.get("flops", flops)),
+        cost=UNKNOWN_COST if category in _CONTAINERS else cost_of(label),
         framework_op=framework_op,
         scopes=scopes,
     )
 
 
+def unnumbered(name: str) -> str:
+    """An XLA op's name without what changes from compile to compile: "fusion" for "%fusion.12.clone"."""
+    return _NUMBERING.sub("", name.lstrip("%").partition(" ")[0][:200])
+
+
 def _opcode(name: str) -> str:
     """An op is named after its opcode, and a fusion after its parts."""
-    name = _NUMBERING.sub("", name.lstrip("%").partition(" ")[0][:200])
+    name = unnumbered(name)
     if "fusion" in name:
         return "dot" if "dot" in name.split("_") else "fusion"
     return name.removeprefix("wrapped_") or "unknown"
 
 
 def _kernel_category(label: Label) -> str:
-    names = (label.name.lower(), label.stats.get("hlo_op", "").lower())
+    names = (label.name.lower(), label.stats.get("hlo_op", "").lower(), label.stats.get("category", "").lower())
     return next((category for category, pattern in _KERNELS if any(map(pattern.search, names))), "kernel")
 
 
@@ -117,7 +131,7 @@ def _path(stats: dict[str, str]) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _origin(path: str) -> tuple[str | None, tuple[str, ...]]:
+def origin(path: str) -> tuple[str | None, tuple[str, ...]]:
     """The framework's op and the scopes around it, from a path such as "jit(step)/encoder.3/dot_general:"."""
     *outer, last = re.sub(r"(?<!:):\w*$", "", path[:2000]).split("/")
     names = [_bare(part) for part in outer]

@@ -1,6 +1,6 @@
 """The steps of a trace, and which of them launched each device op."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,19 +12,33 @@ from xla_callbacks.traces.intervals import Intervals, outermost
 from xla_callbacks.traces.landmarks import LAUNCHES, Landmarks
 from xla_callbacks.traces.table import Floats, Ints, Trace, look_up
 
+STUB_FRACTION = 0.05  # torch.profiler opens one more marker after the last step, and closes it as it stops
 QUEUE_DEPTH = 32  # executions that a host may run ahead of its device
 CLOCK_SKEW = 2e8  # picoseconds by which a device's clock may differ from its host's
 
 
 @dataclass(frozen=True)
 class Steps:
-    """Step markers of one thread, in order and not overlapping."""
+    """Steps in order and not overlapping: the markers of one thread, or what was inferred in their place."""
 
     numbers: list[int]
     names: list[str]
     start: Floats
     end: Floats
-    track: int | None
+    track: int | None  # None if the times are a device's
+    inferred_period: float | None = None  # from the start of one to the next
+
+    @property
+    def is_inferred(self) -> bool:
+        return self.inferred_period is not None
+
+    def within(self, start: float, end: float) -> "Steps":
+        """Those that lie wholly between `start` and `end`."""
+        kept = np.flatnonzero(((start <= self.start) & (self.end <= end)) | (self.start == self.end))
+        if not len(kept):
+            return NO_STEPS
+        numbers, names = [self.numbers[index] for index in kept], [self.names[index] for index in kept]
+        return replace(self, numbers=numbers, names=names, start=self.start[kept], end=self.end[kept])
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -37,6 +51,14 @@ class Steps:
         """The index of the last step that had begun at each time, or -1."""
         return np.searchsorted(self.start, times, "right") - 1
 
+    def owning(self, times: Floats) -> Ints:
+        """The index of the step that work begun at each time belongs to, or -1.
+
+        A loader launches a marked step's graph after the marker. What follows the last inferred step is a partial one.
+        """
+        index = self.latest_at(times)
+        return np.where(times < self.end[-1], index, -1) if self.is_inferred else index
+
     def index_at(self, times: Floats) -> Ints:
         """The index of the step that was open at each time, or -1."""
         index = self.latest_at(times)
@@ -47,16 +69,22 @@ class Steps:
         return self.numbers[index] if index >= 0 else None
 
 
-def find_steps(trace: Trace, landmarks: Landmarks) -> Steps:
+NO_STEPS = Steps([], [], np.empty(0), np.empty(0), None)
+
+
+def find_markers(trace: Trace, landmarks: Landmarks) -> Steps:
     column = trace.column("step_num")
     rows = landmarks.on_host(column.rows)
     # A user's StepTrace may lie in or around our marker, and count differently.
     ours = np.array([trace.label_of(row).name in (TRAIN_MARKER, EVAL_MARKER) for row in rows], bool)
     rows = rows[ours] if ours.any() else rows
     if not len(rows):
-        return Steps([], [], np.empty(0), np.empty(0), None)
+        return NO_STEPS
     track = int(np.bincount(trace.track[rows]).argmax())  # with a thread for each device, each marks the same steps
     rows = outermost(trace, rows[trace.track[rows] == track])
+    lengths = trace.end[rows] - trace.start[rows]
+    if trace.is_eager and len(rows) > 1 and lengths[-1] < STUB_FRACTION * np.median(lengths[:-1]):
+        rows = rows[:-1]
     start = trace.start[rows]
     end = np.minimum(trace.end[rows], np.append(start[1:], np.inf))
     names = [clipped(trace.label_of(row).name, 30) for row in rows]
@@ -68,16 +96,18 @@ def attribute(trace: Trace, landmarks: Landmarks, steps: Steps, device: Device) 
 
     A device runs behind its host, often by whole steps, so the time of an op says little about its step.
     """
+    if steps.track is None:
+        return steps.owning(device.ops.start), Attribution.TIME
     launched = _launch_times_by_correlation(trace, landmarks, device)
     if launched is not None:
-        return np.where(np.isnan(launched), -1, steps.latest_at(launched)), Attribution.CORRELATION
+        return np.where(np.isnan(launched), -1, steps.owning(launched)), Attribution.CORRELATION
     launches = trace.start[landmarks.acts(LAUNCHES, track=steps.track)]
     executions = device.executions
     if len(launches) and 0 < len(executions) <= len(launches) + QUEUE_DEPTH:
-        launch_steps = np.append(steps.latest_at(launches), -1)
+        launch_steps = np.append(steps.owning(launches), -1)
         execution_steps = np.append(launch_steps[_match_in_order(launches, executions)], -1)
         return execution_steps[np.searchsorted(executions, device.ops.start, "right") - 1], Attribution.LAUNCH_ORDER
-    return steps.latest_at(device.ops.start), Attribution.TIME
+    return steps.owning(device.ops.start), Attribution.TIME
 
 
 def _launch_times_by_correlation(trace: Trace, landmarks: Landmarks, device: Device) -> Floats | None:

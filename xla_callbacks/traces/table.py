@@ -11,6 +11,7 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.signedinteger]
 Mask = NDArray[np.bool_]
 
+ACCESS_STAT = "memory_access_breakdown"  # a protobuf message, which a label holds in hexadecimal
 # The stats that say what an event is. Events that agree in these and in their name share a label.
 LABEL_STATS = (
     "hlo_op",
@@ -21,6 +22,11 @@ LABEL_STATS = (
     "name",
     "flops",
     "model_flops",
+    "bytes_accessed",
+    ACCESS_STAT,
+    "program_id",
+    "source",
+    "source_stack",
     "graph_hash",
     "allocator_name",
     "memcpy_details",
@@ -49,6 +55,11 @@ LARGEST_NUMBER = 1e30
 class Label(NamedTuple):
     name: str
     stats: dict[str, str]
+
+    @property
+    def hlo_text(self) -> str:
+        """An op's line of HLO, with its shapes, or nothing."""
+        return self.stats.get("long_name") or (self.name if " = " in self.name else "")
 
 
 class Track(NamedTuple):
@@ -106,6 +117,8 @@ class Trace:
     process_stats: dict[str, dict[str, str]] = field(default_factory=dict)
     host: str | None = None
     notes: list[str] = field(default_factory=list)
+    programs: dict[str, bytes] = field(default_factory=dict)  # compiled HLO, by "name(id)"
+    is_eager: bool = False  # torch.profiler recorded it
 
     def __len__(self) -> int:
         return len(self.start)

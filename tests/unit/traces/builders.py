@@ -24,12 +24,20 @@ PROTO = message_classes(
         ],
         "Line": ["int64 id 1", "string name 2", "int64 timestamp_ns 3", "repeated Event events 4"],
         "Event": ["int64 id 1", "int64 offset 2", "int64 duration 3", "repeated Stat stats 4", "int64 occurrences 5"],
-        "Stat": ["int64 id 1", "double real 2", "uint64 unsigned 3", "int64 signed 4", "string text 5", "uint64 ref 7"],
+        "Stat": [
+            "int64 id 1",
+            "double real 2",
+            "uint64 unsigned 3",
+            "int64 signed 4",
+            "string text 5",
+            "bytes data 6",
+            "uint64 ref 7",
+        ],
         "Entry": ["int64 key 1", "Metadata value 2"],
         "Metadata": ["int64 id 1", "string name 2", "string display_name 4", "repeated Stat stats 5"],
     }
 )
-ON_METADATA = ("hlo_category", "tf_op", "flops", "program_id", "symbol_id")
+ON_METADATA = ("hlo_category", "tf_op", "flops", "bytes_accessed", "memory_access_breakdown", "program_id", "symbol_id")
 
 
 class Event(NamedTuple):
@@ -44,6 +52,7 @@ class Recording:
         self.hostname = hostname
         self.lines: dict[str, dict[str, list[Event]]] = defaultdict(lambda: defaultdict(list))
         self.stats: dict[str, dict[str, Any]] = defaultdict(dict)
+        self.programs: dict[str, bytes] = {}  # compiled HLO, by name
 
     def add(self, plane: str, line: str, event: str, start: float, end: float, /, **stats: Any) -> "Recording":
         self.lines[plane][line].append(Event(event, start, end - start, stats))
@@ -58,10 +67,25 @@ class Recording:
     def op(self, name: str, category: str, start: float, end: float, device: str = TPU, **stats: Any) -> "Recording":
         return self.add(device, "XLA Ops", name, start, end, hlo_category=category, **stats)
 
+    def run(self, program: str, start: float, *lengths: float, **stats: Any) -> "Recording":
+        """One run of a program, with an op for each length."""
+        self.add(TPU, "XLA Modules", program, start, start + sum(lengths))
+        for index, length in enumerate(lengths):
+            self.op(f"{program}_op.{index}", "convolution fusion", start, start + length, **stats)
+            start += length
+        return self
+
     def xplane(self) -> bytes:
         space = PROTO["Space"](hostnames=[self.hostname] if self.hostname else [])
         for number, name in enumerate({**self.lines, **self.stats}):
             _fill_plane(space.planes.add(id=number, name=name), self.lines.get(name, {}), self.stats.get(name, {}))
+        if self.programs:
+            plane = space.planes.add(name="/host:metadata", names=[{"key": 1, "value": {"id": 1, "name": "Hlo Proto"}}])
+            for name, data in self.programs.items():
+                program_id = int(name[:-1].rpartition("(")[2])
+                plane.events.add(
+                    key=program_id, value={"id": program_id, "name": name, "stats": [{"id": 1, "data": data}]}
+                )
         return space.SerializeToString()
 
     def events(self) -> list[dict[str, Any]]:
@@ -91,7 +115,7 @@ def _fill_plane(plane: Any, lines: dict[str, list[Event]], plane_stats: dict[str
 
     def add_stats(owner: Any, stats: dict[str, Any], *, by_reference: bool = False) -> None:
         for stat, value in stats.items():
-            field = {float: "real", int: "signed", str: "ref" if by_reference else "text"}[type(value)]
+            field = {float: "real", bytes: "data", int: "signed", str: "ref" if by_reference else "text"}[type(value)]
             owner.stats.add(id=name_id(stat), **{field: name_id(value) if field == "ref" else value})
 
     add_stats(plane, plane_stats)

@@ -15,3 +15,9 @@ def analyse(request, tmp_path):
         return analysed([path], **options)
 
     return run
+
+
+@pytest.fixture
+def analyse_xplane(tmp_path):
+    """For what a JSON export leaves out: a chip's peaks, and the compiled programs."""
+    return lambda recording, **options: analysed([write(tmp_path / "t.xplane.pb", recording.xplane())], **options)

@@ -102,7 +102,8 @@ def test_classes_overlap_and_flops(analyse):
     assert (device["busy_seconds"], device["idle_seconds"], device["busy_fraction"]) == (0.07, 0.03, 0.7)
     assert ms(device["classes"]) == {"matrix": 40, "collective": 15, "data_movement": 10, "other": 5}
     assert (device["exposed_collective_seconds"], device["copy_wait_seconds"]) == (0.015, 0.01)
-    assert ms(device["overlap"]) == {"compute_collective": 20}
+    assert ms(device["overlap"]) == {}
+    assert ms(device["background"]) == {"collective_seconds": 35, "hidden_collective_seconds": 20}
     assert (device["low_precision_fraction"], device["flops_per_second"]) == (0.75, 1e13)
     assert device["flops_fraction"] is None
 
@@ -160,7 +161,7 @@ def test_memory(analyse):
         state = {"bytes_allocated": used, "bytes_reserved": 10, "bytes_available": 90 - used, "fragmentation": split}
         recording.host("MemoryAllocation", 1, 1, index_on_host=index, peak_bytes_in_use=80, **state)
     first, second = analyse(recording)["memory"]
-    assert list(first.values())[1:] == ["device 0", 80, 70, 100, 20, 0.25]
+    assert list(first.values())[1:] == ["device 0", 80, 70, 100, 20, 0.25, 10]
     assert second["name"] == "device 1"
 
 

@@ -80,6 +80,16 @@ def test_a_gzip_bomb_is_refused_before_it_is_unpacked(monkeypatch):
     assert file.tell() < len(file.getvalue()) / 10
 
 
+def test_a_file_that_unpacks_past_the_limit_is_refused_before_it_is_parsed(monkeypatch):
+    events = b'{"ph": "X", "name": "an event that is there again and again and again", "ts": 1, "dur": 1},' * 12_000
+    data = gzip.compress(b"[") + gzip.compress(events) * 4 + gzip.compress(b"{}]")
+    assert len(read_trace(io.BytesIO(data), len(data))) == 48_000  # being measured first does it no harm
+    monkeypatch.setattr(limits, "JSON_BYTES", 20 * len(events))
+    broken = gzip.compress(b"[" + events * 2) + gzip.compress(b"not JSON" + events) * 30
+    with pytest.raises(limits.Unreadable, match="past the limit"):
+        read_trace(io.BytesIO(broken), len(broken))
+
+
 @pytest.mark.parametrize(
     ("limit", "data"),
     [
@@ -125,7 +135,13 @@ names = [
     "XLAGraphExecutor::Compile",
     "MemcpyH2D",
 ]
-places = [(HOST, "python"), (TPU, "XLA Ops"), (TPU, "XLA Modules"), ("/device:GPU:0", "Stream #1")]
+places = [
+    (HOST, "python"),
+    (TPU, "XLA Ops"),
+    (TPU, "XLA Modules"),
+    ("/device:GPU:0", "Stream #1"),
+    ("/device:X:0", "a"),
+]
 times = st.one_of(st.integers(0, 9), st.floats(0, 1e25))
 stats = st.dictionaries(st.sampled_from([*LABEL_STATS, *NUMBER_STATS, *["step_num"] * 6]), odd, max_size=3)
 

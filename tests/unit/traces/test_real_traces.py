@@ -6,9 +6,12 @@ from pathlib import Path
 import pytest
 
 from tests.unit.traces.builders import analysed
+from tests.unit.traces.test_consistency import assert_consistent
+from xla_callbacks.traces.comparison import compare_traces
 
-FOLDER = Path(os.environ.get("REAL_TRACES", ""))
-pytestmark = pytest.mark.skipif("REAL_TRACES" not in os.environ, reason="REAL_TRACES does not name their folder")
+FOLDER = Path(os.environ.get("REAL_TRACES", Path(__file__).parents[4] / "shared/traces"))
+pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="REAL_TRACES does not name their folder")
+MIB = 2**20
 
 
 def close(expected):
@@ -17,6 +20,7 @@ def close(expected):
 
 def real(name):
     document = analysed([str(FOLDER / name)])
+    assert_consistent(document)
     return document, [device["busy_seconds"] for device in document["devices"]]
 
 
@@ -44,3 +48,27 @@ def test_eight_gpus_that_are_mostly_idle():
     document, busy = real("gpu_8dev_conv.xplane.pb")
     assert [busy[0], busy[1], busy[7]] == close([0.0039960, 0.0033458, 0.0035022])
     assert document["verdict"].startswith("Host-bound")
+
+
+def test_a_cnn_that_is_bound_by_bandwidth_and_nearly_out_of_memory():
+    document, busy = real("torchprime_cnn_tpu.xplane.pb.gz")
+    (device,), (program,), (memory,), op = *map(document.get, ("devices", "programs", "memory")), document["top_ops"][0]
+    assert (busy, document["step_seconds"], document["steps_inferred"]) == (close([0.2271]), close(0.02064), True)
+    assert document["device_busy_fraction"] > 0.998 and device["memory_bound_seconds"] > 0.999 * busy[0]
+    assert (round(device["memory_bandwidth_fraction"], 2), round(device["flops_fraction"], 2)) == (0.75, 0.02)
+    assert (op["name"], op["seconds"], op["flops_per_byte"]) == ("select-and-scatter.1", close(0.03082), close(1 / 9))
+    assert (program["runs"], program["peak_bytes"] / MIB, program["padding_bytes"]) == (11, close(6103.4), 0)
+    leading = [(buffer["shape"], buffer["bytes"] / MIB) for buffer in program["largest_buffers"][:2]]
+    assert leading == [("f32[256,32,222,222]", close(1540.1))] * 2
+    assert [memory[key] / 2**30 for key in ("peak_bytes", "limit_bytes")] == close([30.64, 31.25])
+    assert [finding["kind"] for finding in document["findings"]] == ["memory_bandwidth_bound", "memory_pressure"]
+    assert "blocked for 154 ms" in document["findings"][1]["message"]
+
+
+def test_a_pair_from_torch_profiler():
+    comparison = compare_traces(*([str(FOLDER / f"gpu_{side}.pt.trace.json.gz")] for side in ("before", "after")))
+    assert [comparison.total.before, comparison.total.after] == close([0.07749, 0.12407])
+    assert [trace.devices[0].busy_seconds for trace in (comparison.before, comparison.after)] == close(
+        [0.388587, 0.717943]
+    )
+    assert comparison.after.traced_steps == list(range(1009, 1015))

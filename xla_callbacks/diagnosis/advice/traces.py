@@ -1,6 +1,28 @@
 """Cures for what a trace shows."""
 
-from xla_callbacks.diagnosis.advice.catalogue import Advice
+from xla_callbacks.diagnosis.advice.catalogue import Advice, Wording
+from xla_callbacks.schema.findings import Remedy
+from xla_callbacks.schema.trace import Framework
+
+
+def _by_framework(*, torch_xla: str, torch: str, jax: str) -> Wording:
+    """A trace can come from any framework. A remedy's `target` names it, if the trace shows which."""
+    words: dict[str | None, str] = {Framework.TORCH: torch, Framework.JAX: jax}
+    return lambda remedy: words.get(remedy.target, torch_xla)
+
+
+def _autocast(remedy: Remedy) -> str:
+    device = f'"{remedy.target}"' if remedy.target else "device.type"
+    return f"run the forward pass under torch.autocast({device}, dtype=torch.bfloat16)"
+
+
+def _fit_the_tile(remedy: Remedy) -> str:
+    return f"make {remedy.target} a multiple of {remedy.value}, since its {remedy.current} is padded up to one"
+
+
+_SEND_LESS = "send fewer and smaller tensors (uint8 images, not float32), and keep results on the device"
+_MORE_WORK = "give the device more work for each step (a larger batch), or spend less in Python with"
+_SMALLER_BATCH = "lower the batch size and accumulate gradients, or recompute activations with"
 
 TRACE_THE_DEVICE = Advice(
     "trace_the_device",
@@ -13,8 +35,11 @@ LOAD_IN_WORKERS = Advice(
 )
 COPY_IN_BACKGROUND = Advice(
     "trace_copy_in_background",
-    "copy batches in the background with MpDeviceLoader, send fewer and smaller tensors (uint8 images, not "
-    "float32), and keep results on the device",
+    _by_framework(
+        torch_xla=f"copy batches in the background with MpDeviceLoader, {_SEND_LESS}",
+        torch=f"give the DataLoader pin_memory=True and copy with non_blocking=True, {_SEND_LESS}",
+        jax=f"call jax.device_put on the next batch before this step ends, {_SEND_LESS}",
+    ),
 )
 KEEP_ON_DEVICE = Advice(
     "keep_in_device_memory",
@@ -27,12 +52,40 @@ HIDE_COLLECTIVES = Advice(
 )
 FEED_THE_DEVICE = Advice(
     "trace_feed_the_device",
-    "give the device more work for each step (a larger batch), or spend less in Python with torch.compile",
+    _by_framework(
+        torch_xla=f'{_MORE_WORK} torch.compile(model, backend="openxla")',
+        torch=f"{_MORE_WORK} torch.compile",
+        jax=f"{_MORE_WORK} jax.jit around the whole step",
+    ),
+)
+READ_LESS = Advice(
+    "trace_read_less",
+    "each read from the device ({current} a step) drains its queue, so call .item() and .cpu() only on logging steps",
 )
 USE_BFLOAT16 = Advice(
     "trace_use_bfloat16",
-    "train in bfloat16: torch.autocast, Lightning's precision='bf16-true' or Hugging Face's --bf16",
+    _autocast,
+    lightning='train in bfloat16 with Trainer(precision="bf16-true")',
+    huggingface="train in bfloat16 with --bf16",
+    accelerate='train in bfloat16 with Accelerator(mixed_precision="bf16")',
 )
+CAST_TO_BFLOAT16 = Advice("cast_to_bfloat16", "cast activations and the operands of matrix ops to jnp.bfloat16")
+MORE_WORK_PER_BYTE = Advice(
+    "more_work_per_byte",
+    "do more arithmetic for each byte: a larger batch if those ops mostly read weights, or else wider layers and "
+    "smaller activations (downsample earlier, or use a fused attention kernel)",
+)
+HOLD_LESS = Advice(
+    "trace_hold_less",
+    _by_framework(
+        torch_xla=f"{_SMALLER_BATCH} torch_xla.utils.checkpoint.checkpoint",
+        torch=f"{_SMALLER_BATCH} torch.utils.checkpoint.checkpoint",
+        jax=f"{_SMALLER_BATCH} jax.checkpoint",
+    ),
+    huggingface="lower --per_device_train_batch_size and raise --gradient_accumulation_steps to match",
+    lightning="lower the batch size and raise Trainer(accumulate_grad_batches=...) to match",
+)
+FIT_THE_TILE = Advice("fit_the_tile", _fit_the_tile)
 TRACE_LATER = Advice(
     "trace_later_steps",
     "if this is start-up, trace later steps (raise profiling_warmup_steps); if not, keep shapes fixed",

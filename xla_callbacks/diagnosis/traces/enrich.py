@@ -4,7 +4,6 @@ A trace covers a few steps, and slows them. The run's own figures cover every st
 """
 
 from collections import defaultdict
-from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -12,23 +11,24 @@ from xla_callbacks.base.thresholds import Thresholds, thresholds_of
 from xla_callbacks.diagnosis.advice.catalogue import worded
 from xla_callbacks.diagnosis.symptoms import absorb
 from xla_callbacks.diagnosis.traces.rules import DEVICE_COPIES
+from xla_callbacks.diagnosis.traces.run_figures import AnySummary, with_trace_figures
 from xla_callbacks.schema.findings import Finding, in_order
 from xla_callbacks.schema.names import Kind, Part, Phase, Severity
 from xla_callbacks.schema.run import StepTime, Summary, TraceEntry
 
-AnySummary = TypeVar("AnySummary", bound=Summary)
-
 # The part of the step that must be large throughout the run, if a trace is right to blame it.
 _BLAMED_PART = {Kind.INPUT_BOUND: Part.INPUT, Kind.TRANSFER_BOUND: Part.TRANSFER, Kind.HOST_BOUND: Part.TRACING}
+_ONCE_IS_ENOUGH = (Kind.CONFIGURATION, Kind.MEMORY_PRESSURE)
 
 
 def with_trace_findings(summary: AnySummary, thresholds: Thresholds | None = None) -> AnySummary:
-    """`summary` with those findings of its analysed traces that hold for the whole run."""
+    """`summary` with those findings of its analysed traces that hold for the whole run, and their MFU and memory."""
+    summary = with_trace_figures(summary)
     thresholds = thresholds or thresholds_of(summary)
     training = sum(entry.phase is not Phase.EVAL for entry in summary.traces if entry.analysis)
     repeats = _by_identity(summary.traces)
-    # What most traces do not show is chance; a trace that failed is worth a warning even once.
-    rare = {key for key, seen in repeats.items() if 2 * len(seen) <= training and key[0] is not Kind.CONFIGURATION}
+    # What most traces do not show is chance; a failed trace or a full memory is worth a warning even once.
+    rare = {key for key, seen in repeats.items() if 2 * len(seen) <= training and key[0] not in _ONCE_IS_ENOUGH}
     # A rank that finished has added the findings of its own traces, without knowing the others'.
     known = [_as_info(found) if found.identity in rare else found for found in summary.findings]
     added, present = [], {found.identity for found in known}

@@ -1,14 +1,16 @@
 """What the trace rules are given: one host's figures, and no events."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
 
 from xla_callbacks.base.text import duration, percent
 from xla_callbacks.base.thresholds import Thresholds
+from xla_callbacks.diagnosis.advice import traces as advice
 from xla_callbacks.schema.findings import Finding, Remedy
 from xla_callbacks.schema.names import Kind, Phase, Severity
-from xla_callbacks.schema.trace import TracedDevice, TracedHost
+from xla_callbacks.schema.trace import Allocator, Framework, OpTime, ProgramMemory, TracedDevice, TracedHost
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,9 @@ class HostEvidence:
     host: TracedHost
     devices: list[TracedDevice]
     compiles: list[TracedCompile]
+    ops: list[OpTime]  # the top ones
+    allocators: list[Allocator]
+    programs: list[ProgramMemory]  # largest first
     on_tpu: bool
     thresholds: Thresholds
 
@@ -44,6 +49,15 @@ class HostEvidence:
         if lost / max(self.host.steps, 1) < self.thresholds.tiny_step_seconds:
             return Severity.INFO
         return Severity.CRITICAL if self.share(lost) >= self.thresholds.critical_fraction else Severity.WARNING
+
+    def use_bfloat16(self) -> Remedy:
+        """Autocast takes the type of the device, which only some traces tell."""
+        if self.host.framework is Framework.JAX:
+            return advice.CAST_TO_BFLOAT16()
+        if self.host.framework is not Framework.TORCH:
+            return advice.USE_BFLOAT16("xla")
+        is_nvidia = any(re.search("NVIDIA|Tesla", device.model or "") for device in self.devices)
+        return advice.USE_BFLOAT16("cuda" if is_nvidia else None)
 
     def finding(
         self,

@@ -3,21 +3,21 @@
 import math
 from collections.abc import Iterator
 
-from xla_callbacks.base.text import counted, percent, size
+from xla_callbacks.base.text import counted, size
 from xla_callbacks.diagnosis.advice import traces as advice
+from xla_callbacks.diagnosis.traces.device_rules import device_findings
 from xla_callbacks.diagnosis.traces.evidence import HostEvidence
 from xla_callbacks.schema.findings import Finding
 from xla_callbacks.schema.names import Kind, Part, Severity
-from xla_callbacks.schema.trace import CopyTotals, OpClass
+from xla_callbacks.schema.trace import CopyTotals, Framework
 
 STARTUP_STEPS = 4  # a healthy run may compile until then
-LOW_PRECISION_FRACTION = 0.5
 DEVICE_COPIES = "device"  # the topic of copies between a device's memories
 
 
 def host_findings(evidence: HostEvidence) -> list[Finding]:
-    rules = (_no_device_events, _input, _host_copies, _device_copies, _collectives, _python, _precision, _compiles)
-    return [finding for rule in rules for finding in rule(evidence)]
+    rules = (_no_device_events, _input, _host_copies, _device_copies, _collectives, _python, _compiles)
+    return [finding for rule in rules for finding in rule(evidence)] + device_findings(evidence)
 
 
 def _no_device_events(evidence: HostEvidence) -> Iterator[Finding]:
@@ -60,7 +60,7 @@ def _host_copies(evidence: HostEvidence) -> Iterator[Finding]:
             evidence.severity(lost),
             f"{waited} for {evidence.of_window(lost)} during {_copies(outward)} to the device "
             f"and {_copies(back)} from it",
-            advice.COPY_IN_BACKGROUND(),
+            advice.COPY_IN_BACKGROUND(evidence.host.framework),
             count=(outward.count or 0) + (back.count or 0),
             lost=lost,
             method=method,
@@ -104,35 +104,23 @@ def _python(evidence: HostEvidence) -> Iterator[Finding]:
         return
     # Between marked steps the host evaluates or saves. Without markers, all that we cannot name is its loop.
     # A wait for a device that is idle is really a wait for the host's runtime.
-    lost = idle[Part.TRACING] + idle[Part.DEVICE_WAIT] + (0 if evidence.host.steps else idle[Part.OTHER])
+    host = evidence.host
+    lost = (
+        idle[Part.TRACING]
+        + idle[Part.DEVICE_WAIT]
+        + (0 if host.steps and not host.steps_inferred else idle[Part.OTHER])
+    )
+    reads = (host.from_device.count or 0) if host.framework is Framework.TORCH and host.steps else 0
     if evidence.share(lost) > evidence.thresholds.host_bound_fraction:
         yield evidence.finding(
             Kind.HOST_BOUND,
             Severity.INFO,
             f"the device sat idle for {evidence.of_window(lost)} until the host gave it more work",
-            advice.FEED_THE_DEVICE(),
+            *([advice.READ_LESS(current=round(reads / host.steps))] if reads >= max(host.steps, 1) else []),
+            advice.FEED_THE_DEVICE(host.framework),
             lost=lost,
             method="time in the trace when no device worked and the host did not load, copy or compile",
         )
-
-
-def _precision(evidence: HostEvidence) -> Iterator[Finding]:
-    known = [d for d in evidence.devices if d.kind != "CPU" and d.low_precision_fraction is not None]
-    matrix = sum(device.classes[OpClass.MATRIX] for device in known)
-    if not matrix:
-        return
-    low = sum(device.classes[OpClass.MATRIX] * (device.low_precision_fraction or 0) for device in known) / matrix
-    share = matrix / max(sum(sum(device.classes.values()) for device in known), matrix)
-    if low < LOW_PRECISION_FRACTION and share > evidence.thresholds.bound_fraction:
-        found = evidence.finding(
-            Kind.LOW_PRECISION_UNUSED,
-            Severity.INFO,
-            f"matrix ops take {percent(share)} of the device's time, and {percent(1 - low)} of that has operands "
-            "of 32 bits or more",
-            advice.USE_BFLOAT16(),
-        )
-        found.details["low_precision_fraction"] = round(low, 6)
-        yield found
 
 
 def _compiles(evidence: HostEvidence) -> Iterator[Finding]:

@@ -1,8 +1,11 @@
 """The analysis of a trace in one or two sentences."""
 
+from enum import Enum, auto
+from statistics import fmean
+
 from xla_callbacks.base.text import duration, percent
 from xla_callbacks.schema.names import STEP_PARTS, Kind
-from xla_callbacks.schema.trace import OpClass, TraceAnalysis, TracedHost
+from xla_callbacks.schema.trace import OpClass, TraceAnalysis, TracedHost, known_mean
 
 _HEADLINES = {
     Kind.INPUT_BOUND: "Input-bound",
@@ -20,33 +23,66 @@ _WORK = {
 }
 _LEADING_FRACTION = 0.2  # of the window, for a finding that is only information to lead the verdict
 _BUSY_FRACTION = 0.8
+_GOOD_FLOPS_FRACTION = 0.3  # of the peak; well-tuned large models reach 0.4 to 0.6
+_MOST = 0.5
+
+
+class DeviceUse(Enum):
+    """How well a trace's devices are used, whatever the cause."""
+
+    GOOD = auto()
+    IDLE = auto()
+    POOR = auto()  # busy, and far from its peak FLOP/s or mostly moving data
+    UNKNOWN = auto()  # busy, but the trace does not say how well
+
+
+def device_use(trace: TraceAnalysis) -> DeviceUse:
+    """Judged by FLOP/s where the trace has them. Without them, only time in matrix ops speaks for good use."""
+    classes = trace.busy_classes
+    if not (whole := sum(classes.values())):
+        return DeviceUse.UNKNOWN
+    if (trace.device_busy_fraction or 0) < _BUSY_FRACTION:
+        return DeviceUse.IDLE
+    if classes[OpClass.DATA_MOVEMENT] + classes[OpClass.COLLECTIVE] >= _MOST * whole:
+        return DeviceUse.POOR
+    if (flops := trace.flops_fraction) is None:
+        return DeviceUse.GOOD if classes[OpClass.MATRIX] >= _MOST * whole else DeviceUse.UNKNOWN
+    if flops >= _GOOD_FLOPS_FRACTION:
+        return DeviceUse.GOOD
+    # The compiler does not count the FLOPs of most custom kernels.
+    return DeviceUse.UNKNOWN if classes[OpClass.OTHER] >= _LEADING_FRACTION * whole else DeviceUse.POOR
 
 
 def verdict(trace: TraceAnalysis) -> str:
     if not any(host.events for host in trace.hosts):
         return "The trace holds no events."
-    state = _device_state(trace, trace.classes) if trace.classes else _host_state(trace.hosts[0])
+    state = _device_state(trace) if trace.devices else _host_state(trace.hosts[0])
     for finding in trace.findings:
         share = finding.details.get("fraction", 0)
+        if finding.kind is Kind.MEMORY_BANDWIDTH_BOUND:
+            bandwidth = known_mean(device.memory_bandwidth_fraction for device in trace.devices)
+            peaks = f"{percent(bandwidth)} of peak bandwidth and {percent(trace.flops_fraction)} of peak FLOP/s"
+            return f"Memory-bound: {_busy(trace).replace('The', 'the', 1)}, at {peaks}."
         if finding.kind in _HEADLINES and (finding.is_problem or share >= _LEADING_FRACTION):
-            minor = finding.kind is Kind.RECOMPILATION and share < 0.5
+            minor = finding.kind is Kind.RECOMPILATION and share < _MOST
             return f"{'Slowed by compiling' if minor else _HEADLINES[finding.kind]}: {finding.message}. {state}"
-    return f"{_device_headline(trace, trace.classes)}. {state}" if trace.classes else state
+    if not trace.devices:
+        return state
+    headlines = {DeviceUse.GOOD: "Compute-bound", DeviceUse.IDLE: "No single cause stands out"}
+    return f"{headlines.get(device_use(trace), 'Device-bound')}. {state}"
 
 
-def _device_headline(trace: TraceAnalysis, classes: dict[OpClass, float]) -> str:
-    if (trace.device_busy_fraction or 0) < _BUSY_FRACTION:
-        return "No single cause stands out"
-    waiting = classes[OpClass.DATA_MOVEMENT] + classes[OpClass.COLLECTIVE]
-    return "Compute-bound" if waiting < sum(classes.values()) / 2 else "Device-bound"
-
-
-def _device_state(trace: TraceAnalysis, classes: dict[OpClass, float]) -> str:
+def _busy(trace: TraceAnalysis) -> str:
     subject = "The device was" if len(trace.devices) == 1 else f"The {len(trace.devices)} devices were"
-    state = f"{subject} busy for {percent(trace.device_busy_fraction)} of {duration(trace.seconds)}"
+    return f"{subject} busy for {percent(trace.device_busy_fraction)} of {duration(trace.seconds)}"
+
+
+def _device_state(trace: TraceAnalysis) -> str:
+    state = _busy(trace) + (f" (at {percent(trace.flops_fraction)} of peak FLOP/s)" if trace.flops_fraction else "")
+    classes = trace.busy_classes
     whole, main = sum(classes.values()), max(classes, key=classes.__getitem__)
     # Work that went on in the CPU's thread pool is in no class, and the shares would mislead without it.
-    if not whole or sum(device.async_seconds or 0 for device in trace.devices) > whole / 10:
+    if not whole or fmean(device.async_seconds or 0 for device in trace.devices) > whole / 10:
         return f"{state}."
     return f"{state}, and {percent(classes[main] / whole)} of that went to {_WORK[main]}."
 
@@ -56,4 +92,4 @@ def _host_state(host: TracedHost) -> str:
     if not host.parts[main]:
         return "The trace has no device events and no host events that show a training loop."
     share = percent(host.parts[main] / host.seconds)
-    return f"The trace has no device events; the host spent {share} of {duration(host.seconds)} {main.label}."
+    return f"The trace has no device events; the host spent {share} of {duration(host.seconds)} {host.label_of(main)}."

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from xla_callbacks.base.text import ABSENT, counted, duration, number, percent, size
+from xla_callbacks.diagnosis.traces.run_figures import fullest_allocator
 from xla_callbacks.measure.windows import ratio
 from xla_callbacks.report.blocks import Breakdown, Command, Figure, Note, Share, Verdict
 from xla_callbacks.report.figures import (
@@ -16,12 +17,19 @@ from xla_callbacks.report.figures import (
     why_unjudged,
 )
 from xla_callbacks.report.views.findings import verdict_on
+from xla_callbacks.report.views.trace import verdict_from_traces
 from xla_callbacks.report.views.words import joined, sentence, viewer_command
 from xla_callbacks.schema.merged import MergedRun
 from xla_callbacks.schema.names import Basis, FigureName, Severity, Status, Unit
 from xla_callbacks.schema.run import OutOfMemory, StepTime, Summary
+from xla_callbacks.schema.trace import FlopsSource
 
 MEMORY_COVERS = "a lower bound: allocated buffers, not what programs reserve"
+_FLOPS_SOURCES: dict[FlopsSource | None, str] = {
+    FlopsSource.OPTION: "from the FLOPs that you gave",
+    FlopsSource.TRAINER: "from the trainer's FLOPs",
+    FlopsSource.TRACE: "from the FLOPs in the run's trace",
+}
 _ENDINGS = {
     Status.RUNNING: "has not finished: it is still going, or was killed",
     Status.INTERRUPTED: "was interrupted by Ctrl-C",
@@ -63,7 +71,7 @@ def verdict(run: MergedRun) -> Verdict:
         return Verdict(Severity.CRITICAL, sentence(failed).rstrip("."), _last_known(known) if known else "")
     if why_unjudged(run) and not problems(run):
         return Verdict(Severity.WARNING, "The run could not be judged", "Its figures may miss much of what it did.")
-    if found := verdict_on(run.findings, run_seconds(run)):
+    if found := verdict_on(run.findings, run_seconds(run)) or verdict_from_traces(run):
         return found
     if only_evaluated(run):
         return Verdict("good", "No problem found", "This run only evaluated.")
@@ -117,7 +125,8 @@ def mfu(run: Summary) -> Figure | None:
     value = run.throughput.mfu
     if value is None:
         return None
-    return Figure("MFU", percent(value), note=joined("of the chip's peak", _estimated(run, FigureName.MFU)))
+    source = _FLOPS_SOURCES.get(run.throughput.mfu_source)
+    return Figure("MFU", percent(value), note=joined("of the chip's peak", _estimated(run, FigureName.MFU), source))
 
 
 def memory(run: Summary) -> Figure:
@@ -126,7 +135,9 @@ def memory(run: Summary) -> Figure:
     if peak is None:
         device = why_absent(run, FigureName.MEMORY) or "the device reported none"
     else:
-        device = joined(limit and f"{percent(peak / limit)} of {size(limit)}", MEMORY_COVERS, by="; ")
+        traced = fullest_allocator(run)
+        covers = "from the run's trace" if traced and traced.peak_bytes == peak else MEMORY_COVERS
+        device = joined(limit and f"{percent(peak / limit)} of {size(limit)}", covers, by="; ")
     return Figure("Peak memory", size(peak), note=joined(device, host and f"host {size(host)}", by="; "))
 
 

@@ -1,42 +1,55 @@
 """The report on a trace, alone or as a part of its run's."""
 
+from collections.abc import Sequence
 from statistics import fmean
 
 from xla_callbacks.base.text import counted, duration, number, percent, size
+from xla_callbacks.diagnosis.traces.verdict import DeviceUse, device_use
 from xla_callbacks.report.blocks import (
     Breakdown,
+    ChartSpan,
     Command,
     Figure,
     Note,
     Report,
     Section,
     Share,
-    Span,
     Timeline,
     Verdict,
 )
-from xla_callbacks.report.views import axes
+from xla_callbacks.report.views import axes, trace_memory, trace_roofline
 from xla_callbacks.report.views import trace_tables as tables
 from xla_callbacks.report.views.findings import card, headline
 from xla_callbacks.report.views.trace_tables import CLASSES
 from xla_callbacks.report.views.words import joined, section, step_range
-from xla_callbacks.schema.names import Part, Phase, Severity
-from xla_callbacks.schema.trace import LaneKind, Segment, TraceAnalysis
+from xla_callbacks.schema.names import Kind, Part, Phase, Severity
+from xla_callbacks.schema.run import Summary
+from xla_callbacks.schema.trace import LaneKind, Segment, TraceAnalysis, known_mean
 
-_LABELS: dict[str, str] = dict([*((part, part.label) for part in Part), *CLASSES.items()])
-_LABELS |= {"async": "in the thread pool", "idle": "idle"}
+_USES = {
+    DeviceUse.IDLE: "The device is often idle",
+    DeviceUse.POOR: "The device is busy, but not well used",
+    DeviceUse.UNKNOWN: "The device is busy, and the trace cannot say how well it is used",
+}
 
 
 def trace_report(trace: TraceAnalysis, location: str, viewer: Command | None = None) -> Report:
     sections = [
         section("Where the time went", _timeline(trace), _host_time(trace), _device_time(trace)),
-        section("Devices", tables.devices(trace), tables.overlap(trace)),
+        section("Roofline", trace_roofline.chart(trace), trace_roofline.ops(trace)),
+        section("Memory", tables.memory(trace), *trace_memory.blocks(trace)),
+        section("Devices", tables.devices(trace), tables.overlap(trace), tables.background(trace)),
         section("Hosts and steps", tables.hosts(trace), tables.steps(trace), tables.compiles(trace)),
         section(
-            "Ops", tables.top_ops(trace), tables.categories(trace), tables.framework_ops(trace), tables.scopes(trace)
+            "Ops",
+            tables.top_ops(trace),
+            tables.sources(trace),
+            tables.categories(trace),
+            tables.framework_ops(trace),
+            tables.host_ops(trace),
+            tables.scopes(trace),
         ),
         section("Idle gaps", tables.idle_gaps(trace)),
-        section("Memory", tables.memory(trace)),
         section("Every event", viewer),
     ]
     return Report(
@@ -53,28 +66,46 @@ def trace_report(trace: TraceAnalysis, location: str, viewer: Command | None = N
 def inside_a_run(trace: TraceAnalysis, covered: str) -> list[Section]:
     """Its verdict is left out: the run's rests on every step, and has taken in the trace's findings that hold."""
     notes = Note(joined("Recording slows these steps, so judge rates by the whole run.", *trace.notes, by=" "))
-    more = [tables.steps, tables.devices, tables.compiles, tables.idle_gaps, tables.memory]
-    more += [tables.categories, tables.framework_ops, tables.scopes, tables.overlap, tables.hosts]
+    main = [_timeline(trace), _host_time(trace), _device_time(trace), trace_roofline.chart(trace)]
+    more = [trace_roofline.ops, tables.sources, tables.steps, tables.devices, tables.compiles, tables.idle_gaps]
+    more += [tables.categories, tables.framework_ops, tables.host_ops, tables.scopes, tables.overlap]
+    more += [tables.background, tables.hosts, tables.memory]
     sections = [
-        section(
-            f"Trace of {covered}",
-            notes,
-            _timeline(trace),
-            _host_time(trace),
-            _device_time(trace),
-            tables.top_ops(trace, 8),
-        ),
-        section(f"More on {covered}", *(table(trace) for table in more), reference=True),
+        section(f"Trace of {covered}", notes, *main, tables.top_ops(trace, 8)),
+        section(f"More on {covered}", *(table(trace) for table in more), *trace_memory.blocks(trace), reference=True),
     ]
     return list(filter(None, sections))
 
 
+def verdict_from_traces(run: Summary) -> Verdict | None:
+    """What keeps a run without problems from "No problem found": its trace shows a device that is poorly used."""
+    traces = [entry.analysis for entry in run.traces if entry.analysis and entry.phase is not Phase.EVAL]
+    if not traces or Kind.MEMORY_BANDWIDTH_BOUND in run.silenced:
+        return None
+    latest = traces[-1]
+    detail = f"In its trace: {latest.verdict[:1].lower()}{latest.verdict[1:]}"
+    if bound := [finding for finding in run.findings if finding.kind is Kind.MEMORY_BANDWIDTH_BOUND]:
+        return Verdict(Severity.INFO, headline(bound[0]), detail)
+    # A trace slows the host, so only what it says of the device's own work holds for the run.
+    is_poor = latest.flops_fraction is not None and device_use(latest) is DeviceUse.POOR
+    return Verdict(Severity.INFO, _USES[DeviceUse.POOR], detail) if is_poor else None
+
+
+def hardware(trace: TraceAnalysis) -> str:
+    """Such as "4 TPU v4 devices", or nothing."""
+    if not trace.devices:
+        return ""
+    first = trace.devices[0]
+    return counted(len(trace.devices), joined(first.model or first.kind.replace("DEVICE", ""), "device", by=" "))
+
+
 def _context(trace: TraceAnalysis) -> list[str]:
     steps, events = trace.traced_steps, sum(host.events for host in trace.hosts)
+    marked = step_range(steps[0], steps[-1]) if steps else "no step markers"
     pieces = [
-        step_range(steps[0], steps[-1]) if steps else "no step markers",
+        counted(max(host.steps for host in trace.hosts), "inferred step") if trace.steps_inferred else marked,
         duration(trace.seconds) if trace.seconds else "",
-        counted(len(trace.devices), joined(trace.devices[0].kind, "device", by=" ")) if trace.devices else "",
+        hardware(trace),
         counted(len(trace.hosts), "host") if len(trace.hosts) > 1 else "",
         counted(events, "event") if events else "",
     ]
@@ -87,33 +118,57 @@ def _verdict(trace: TraceAnalysis) -> Verdict:
         return Verdict(found[0].severity, headline(found[0]), trace.verdict)
     if not trace.devices:
         return Verdict(Severity.INFO, "The trace shows no device work", trace.verdict)
-    return Verdict("good", "No problem found", trace.verdict)
+    use = device_use(trace)
+    wide = [finding for finding in trace.findings if finding.kind is Kind.LOW_PRECISION_UNUSED]
+    if wide and use is not DeviceUse.IDLE:
+        return Verdict(Severity.INFO, headline(wide[0]), trace.verdict)
+    if use is DeviceUse.GOOD:
+        return Verdict("good", "No problem found", trace.verdict)
+    return Verdict(Severity.INFO, _USES[use], trace.verdict)
 
 
 def _figures(trace: TraceAnalysis) -> list[Figure]:
-    devices, busy = trace.devices, trace.device_busy_fraction
-    ratio = trace.hosts[0].device_host_ratio if trace.hosts else None
-    no_ratio = "the trace shows no host work" if devices else "no device events"
-    figures = [
-        Figure("Device busy", percent(busy), note="of the trace, mean over devices" if devices else "no device events"),
-        Figure("Device/host", number(ratio), note=no_ratio if ratio is None else "ratio of their working times"),
-    ]
+    devices, figures = trace.devices, []
+    if trace.step_seconds is not None:
+        steps = counted(max((host.steps for host in trace.hosts), default=0), "step")
+        note = f"mean of {steps}" + (", inferred" if trace.steps_inferred else "")
+        figures.append(Figure("Step time", duration(trace.step_seconds), note=note))
+    covers = "of the trace, mean over devices" if len(devices) > 1 else "of the trace"
+    figures.append(
+        Figure("Device busy", percent(trace.device_busy_fraction), note=covers if devices else "no device events")
+    )
     for label, fractions, note in (
         ("FLOP/s", [device.flops_fraction for device in devices], "of the chip's peak, from recorded FLOPs"),
+        ("HBM bandwidth", [device.memory_bandwidth_fraction for device in devices], "of the chip's peak"),
         ("Low precision", [device.low_precision_fraction for device in devices], "of matrix time"),
     ):
-        if known := [fraction for fraction in fractions if fraction is not None]:
-            figures.append(Figure(label, percent(fmean(known)), note=note))
+        if (mean := known_mean(fractions)) is not None:
+            figures.append(Figure(label, percent(mean), note=note))
     if trace.memory:
-        peak, limit = trace.memory[0].peak_bytes, trace.memory[0].limit_bytes
-        figures.append(Figure("Peak memory", size(peak), note=f"of {size(limit)}" if limit else ""))
+        fullest = trace.memory[0]
+        note = f"{percent(fullest.fullness)} of {size(fullest.limit_bytes)}" if fullest.limit_bytes else ""
+        figures.append(Figure("Peak memory", size(fullest.peak_bytes), note=note))
+    if len(figures) < 6:  # the page has room for six, and this one says least
+        ratio = trace.hosts[0].device_host_ratio if trace.hosts else None
+        no_ratio = "the trace shows no host work" if devices else "no device events"
+        figures.append(
+            Figure("Device/host", number(ratio), note=no_ratio if ratio is None else "ratio of their working times")
+        )
     return figures
 
 
-def _breakdown(title: str, seconds: list[tuple[str, float]]) -> Breakdown | None:
+def labels_of(trace: TraceAnalysis) -> dict[str, str]:
+    """How people read each part of a host's time and each class of a device's."""
+    labels: dict[str, str] = {part: tables.part_label(trace, part) for part in Part}
+    labels.update(CLASSES.items())
+    return labels | {"async": "in the thread pool", "idle": "idle"}
+
+
+def _breakdown(trace: TraceAnalysis, title: str, seconds: Sequence[tuple[str, float]]) -> Breakdown | None:
     if not (everything := sum(time for _, time in seconds)):
         return None
-    return Breakdown(title, [Share(key, _LABELS[key], s / everything, duration(s)) for key, s in seconds if s])
+    labels = labels_of(trace)
+    return Breakdown(title, [Share(key, labels[key], s / everything, duration(s)) for key, s in seconds if s])
 
 
 def _host_time(trace: TraceAnalysis) -> Breakdown | None:
@@ -121,30 +176,31 @@ def _host_time(trace: TraceAnalysis) -> Breakdown | None:
     if not any(seconds for parts in hosts for part, seconds in parts.items() if part is not Part.OTHER):
         return None
     title = "The host" if len(hosts) == 1 else f"A host, mean of {len(hosts):,}"
-    return _breakdown(title, [(part, fmean(parts.get(part, 0) for parts in hosts)) for part in Part])
+    return _breakdown(trace, title, [(part, fmean(parts.get(part, 0) for parts in hosts)) for part in Part])
 
 
 def _device_time(trace: TraceAnalysis) -> Breakdown | None:
     if not (devices := trace.devices):
         return None
-    summed: list[tuple[str, float]] = [(name, s) for name, s in (trace.classes or {}).items() if name in CLASSES]
-    summed.append(("async", sum(device.async_seconds or 0 for device in devices)))
-    summed.append(("idle", sum(device.idle_seconds for device in devices)))
+    late, idle = (
+        fmean(device.async_seconds or 0 for device in devices),
+        fmean(device.idle_seconds for device in devices),
+    )
     title = "The device" if len(devices) == 1 else f"A device, mean of {len(devices):,}"
-    return _breakdown(title, [(name, seconds / len(devices)) for name, seconds in summed])
+    return _breakdown(trace, title, [*trace.busy_classes.items(), ("async", late), ("idle", idle)])
 
 
 def _timeline(trace: TraceAnalysis) -> Timeline | None:
     if not trace.timeline or not (window := trace.timeline.seconds):
         return None
+    labels = labels_of(trace)
 
-    def drawn(kind: LaneKind, segment: Segment) -> Span:
-        key, name = segment.label, _LABELS.get(segment.label, segment.label)
-        tip = f"{name}: {duration(segment.seconds)}"
-        key = "step" if kind is LaneKind.STEPS else key
-        return Span(key, segment.start_seconds / window, segment.seconds / window, tip, segment.fill)
+    def drawn(kind: LaneKind, segment: Segment) -> ChartSpan:
+        key, name = ("step", segment.label) if kind is LaneKind.STEPS else (segment.label, labels.get(segment.label))
+        tip = f"{name or key}: {duration(segment.seconds)}"
+        return ChartSpan(key, segment.start_seconds / window, segment.seconds / window, tip, segment.fill)
 
     lanes = [(lane.name, [drawn(lane.kind, segment) for segment in lane.segments]) for lane in trace.timeline.lanes]
     keys = {span.key for _, spans in lanes for span in spans}
-    legend = [(key, label) for key, label in _LABELS.items() if key in keys]
+    legend = [(key, label) for key, label in labels.items() if key in keys]
     return Timeline("Timeline", [lane for lane in lanes if lane[1]], axes.time_ticks(window), legend)

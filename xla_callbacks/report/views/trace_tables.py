@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from xla_callbacks.base.text import ABSENT, counted, duration, number, percent, size
 from xla_callbacks.report.blocks import Table
 from xla_callbacks.report.views.words import joined, whole
+from xla_callbacks.schema.findings import Site
 from xla_callbacks.schema.names import Part
 from xla_callbacks.schema.trace import CopyTotals, OpClass, Overlap, SelfTime, TraceAnalysis, TracedHost, TracedStep
 
@@ -45,6 +46,16 @@ def table(title: str, rows: Iterable[Cells], note: str = "") -> Table | None:
         text_columns=[index for index, heading in enumerate(kept) if isinstance(shown[0][heading], TextCell)],
         note=joined(rest > 0 and f"And {counted(rest, 'more row')}, listed by --json.", note, by=" "),
     )
+
+
+def place(site: Site | None) -> TextCell:
+    """A long path keeps its end, which says most."""
+    where = f"{site.file}:{site.line}" if site else ABSENT
+    return TextCell(where if len(where) <= LONGEST_NAME else "..." + where[3 - LONGEST_NAME :])
+
+
+def part_label(trace: TraceAnalysis, part: Part) -> str:
+    return trace.hosts[0].label_of(part) if trace.hosts else part.label
 
 
 def flops(per_second: float | None) -> str:
@@ -90,6 +101,7 @@ def devices(trace: TraceAnalysis) -> Table | None:
             "Copy wait": duration(device.copy_wait_seconds),
             "FLOP/s": flops(device.flops_per_second),
             "Of peak": percent(device.flops_fraction),
+            "HBM of peak": percent(device.memory_bandwidth_fraction),
         }
         for device in trace.devices
     )
@@ -110,6 +122,23 @@ def overlap(trace: TraceAnalysis) -> Table | None:
         if device.overlap != Overlap()
     )
     return table("Time when two kinds of work ran at once", rows)
+
+
+def background(trace: TraceAnalysis) -> Table | None:
+    rows = (
+        {
+            "Device": text(device.name),
+            **host_cell(trace, device.host),
+            "Collectives": duration(work.collective_seconds or None),
+            "Hidden of those": duration(work.hidden_collective_seconds if work.collective_seconds else None),
+            "Copies": duration(work.copy_seconds or None),
+            "Hidden": duration(work.hidden_copy_seconds if work.copy_seconds else None),
+        }
+        for device in trace.devices
+        if (work := device.background)
+    )
+    note = "These run beside the ops and are not in their times. Hidden is the part during which the device computed."
+    return table("Asynchronous transfers under way", rows, note)
 
 
 def hosts(trace: TraceAnalysis) -> Table | None:
@@ -153,13 +182,28 @@ def top_ops(trace: TraceAnalysis, most: int | None = None) -> Table | None:
         {
             "Op": text(op.name),
             "Category": text(op.category),
-            "From": text(op.framework_op),
+            "From": text(op.framework_op or op.meaning),
             **_self_time(op),
             "FLOP/s": flops(op.flops_per_second),
         }
         for op in trace.top_ops[:most]
     )
     return table("Top ops", rows)
+
+
+def sources(trace: TraceAnalysis) -> Table | None:
+    rows: Iterable[Cells] = (
+        {"Op": text(op.name), "Scope": text(op.scope), "Line": place(op.site)}
+        for op in trace.top_ops
+        if op.scope or op.site
+    )
+    return table("Where the top ops come from", rows)
+
+
+def host_ops(trace: TraceAnalysis) -> Table | None:
+    return table(
+        "Operators, by time on the host", ({"Op": text(ops.name), **_self_time(ops)} for ops in trace.host_ops)
+    )
 
 
 def categories(trace: TraceAnalysis) -> Table | None:
@@ -186,7 +230,7 @@ def scopes(trace: TraceAnalysis) -> Table | None:
 def idle_gaps(trace: TraceAnalysis) -> Table | None:
     rows = (
         {
-            "The host was": text(gap.part.label),
+            "The host was": text(part_label(trace, gap.part)),
             "Inside": text(gap.span),
             **host_cell(trace, gap.host),
             "Step": whole(gap.step),
@@ -206,9 +250,11 @@ def memory(trace: TraceAnalysis) -> Table | None:
             "Peak": size(allocator.peak_bytes),
             "In the trace": size(allocator.traced_peak_bytes),
             "Limit": size(allocator.limit_bytes),
+            "Reserved": size(allocator.reserved_bytes),
             "Headroom": size(allocator.headroom_bytes),
             "Fragmentation": percent(allocator.fragmentation),
         }
         for allocator in trace.memory
     )
-    return table("Allocators", rows)
+    waited = max((host.allocation_wait_seconds or 0 for host in trace.hosts), default=0)
+    return table("Allocators", rows, f"The host waited {duration(waited)} for allocations." if waited else "")

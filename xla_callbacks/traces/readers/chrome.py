@@ -1,6 +1,5 @@
 """The reader of Chrome trace JSON, as xprof, JAX and torch.profiler write it."""
 
-import re
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -10,21 +9,21 @@ import numpy as np
 
 from xla_callbacks.base.text import counted
 from xla_callbacks.schema.names import FORMAT_VERSION
+from xla_callbacks.traces.readers import kineto
 from xla_callbacks.traces.readers.json_stream import JsonStream
+from xla_callbacks.traces.readers.kineto import EventSide
 from xla_callbacks.traces.readers.limits import Unreadable
-from xla_callbacks.traces.table import LABEL_STATS, LARGEST_NUMBER, NUMBER_STATS, Column, Label, Trace, Track, as_number
+from xla_callbacks.traces.table import LABEL_STATS, LARGEST_NUMBER, NUMBER_STATS, Column, Label, Trace, as_number
 
 Event = dict[str, Any]  # as the file has it, before any check
 
 EVENT_CAPS = (1_000_000, 5_000_000)  # where the profiler's JSON export stops, in older and newer releases
-KINETO_SCHEMA = 1
 
 # torch.profiler has its own words for the same things.
 _NUMBERS = {stat: stat for stat in NUMBER_STATS} | {"correlation": "correlation_id", "bytes": "size"}
-_GPU_CATEGORIES = ("kernel", "Kernel", "gpu_memcpy", "gpu_memset", "Memcpy", "Memset")
-_SUMMARY_CATEGORIES = ("Trace", "gpu_user_annotation", "overhead")
-_PROFILER_STEP = re.compile(r"ProfilerStep#(\d+)")
 _STATS = frozenset([*LABEL_STATS, *_NUMBERS])
+# Looking a member up on its enum is slow enough to show, for each of a million events.
+_HOST, _ANNOTATION, _SUMMARY, _UNKNOWN = EventSide.HOST, EventSide.ANNOTATION, EventSide.SUMMARY, EventSide.UNKNOWN
 
 
 def read_chrome(chunks: Iterator[bytes]) -> Trace:
@@ -50,19 +49,21 @@ def _read_object(stream: JsonStream, reader: "_ChromeReader") -> None:
             header[key] = True
             continue
         value = stream.value()
-        if key in ("type", "format_version", "schemaVersion", "host_name"):
+        if key in ("type", "format_version", "schemaVersion", "host_name", "deviceProperties"):
             header[key] = value
         _check_version(key, value)
     if "traceEvents" not in header:
         if "format_version" in header and header.get("type") in ("run", "trace"):
             raise Unreadable(f"is the summary of a {header['type']}, not a trace file")
         raise Unreadable('is JSON but not a trace: it has no "traceEvents" array')
+    reader.is_kineto = "schemaVersion" in header
+    reader.gpus = kineto.device_stats(header.get("deviceProperties"))
     if isinstance(header.get("host_name"), str):
         reader.host = header["host_name"]
 
 
 def _check_version(key: str, value: Any) -> None:
-    known = {"format_version": FORMAT_VERSION, "schemaVersion": KINETO_SCHEMA}.get(key)
+    known = {"format_version": FORMAT_VERSION, "schemaVersion": kineto.SCHEMA_VERSION}.get(key)
     if known is not None and as_number(value) > known:
         raise Unreadable(f"has {key} {as_number(value):g}, and this release reads {known}; upgrade xla-callbacks")
 
@@ -70,10 +71,12 @@ def _check_version(key: str, value: Any) -> None:
 class _ChromeReader:
     def __init__(self) -> None:
         self.host: str | None = None
+        self.is_kineto = False
+        self.gpus: dict[int, dict[str, str]] = {}
         self.recognised = 0
         self._malformed = 0
-        self._names: dict[tuple[Any, ...], str] = {}  # of processes by (pid,), and of threads by (pid, tid)
-        self._tracks: dict[tuple[Any, Any, bool], int] = {}  # by pid, tid and whether it is a GPU's stream
+        self._processes = kineto.Processes()
+        self._places: dict[tuple[Any, Any, EventSide], int] = {}  # by pid, tid and side
         self._labels: dict[tuple[Any, ...], int] = {}  # by name and stats
         self._open: dict[tuple[Any, Any], list[Event]] = defaultdict(list)
         self._track, self._label, self._start, self._duration = array("i"), array("i"), array("d"), array("d")
@@ -92,19 +95,22 @@ class _ChromeReader:
                 self._malformed += 1
 
     def _complete(self, event: Event) -> None:
-        category, name, args = event.get("cat"), event.get("name", ""), event.get("args") or {}
-        if category in _SUMMARY_CATEGORIES:
+        category, name, args = event.get("cat", ""), event.get("name", ""), event.get("args") or {}
+        side = kineto.SIDES.get(category, _UNKNOWN)
+        if side is _SUMMARY:
             return
         start, duration = float(event["ts"]), float(event.get("dur", 0))
         if not (abs(start) < LARGEST_NUMBER and 0 <= duration < LARGEST_NUMBER):
             raise ValueError("not a time")
-        if category == "user_annotation":
-            name, args = _annotation(name, args)
+        if side is _ANNOTATION or (category and name.startswith("ProfilerStep#")):
+            side, (name, args) = _ANNOTATION, kineto.annotation(name, args)
         stats = [stat for stat in args.items() if stat[0] in _STATS]
+        if category and side is not _HOST:  # on a device that we do not know, it may be all that tells a copy
+            stats.append(("category", category))
         key = (name, *[stat for stat in stats if stat[0] not in _NUMBERS]) if stats else (name,)
         label = self._labels.setdefault(key, len(self._labels))
-        place = (event.get("pid"), event.get("tid"), category in _GPU_CATEGORIES)
-        self._track.append(self._tracks.setdefault(place, len(self._tracks)))
+        place = (event.get("pid"), event.get("tid"), side)
+        self._track.append(self._places.setdefault(place, len(self._places)))
         for stat, value in stats:
             if stat in _NUMBERS:
                 rows, values = self._numbers[_NUMBERS[stat]]
@@ -125,37 +131,45 @@ class _ChromeReader:
 
     def _metadata(self, event: Event) -> None:
         if event["name"] == "process_name":
-            self._names[(event.get("pid"),)] = str(event["args"]["name"])
+            self._processes.names[(event.get("pid"),)] = str(event["args"]["name"])
+        elif event["name"] == "process_labels":
+            self._processes.labels[event.get("pid")] = str(event["args"]["labels"])
         elif event["name"] == "thread_name":
-            self._names[event.get("pid"), event.get("tid")] = str(event["args"]["name"])
+            self._processes.names[event.get("pid"), event.get("tid")] = str(event["args"]["name"])
 
     def _instant(self, event: Event) -> None:
         args = event.get("args") or {}
+        category = ""
         if event.get("name") == "[memory]" and args["Device Type"] != 0:  # torch.profiler's; type 0 is the host
-            args = {"allocator_name": f"GPU:{args['Device Id']}", "bytes_allocated": args["Total Allocated"]}
+            category = "cpu_instant_event"
+            name = f"{'GPU' if args['Device Type'] == 1 else 'device'}:{args['Device Id']}"
+            args = {"allocator_name": name, "bytes_allocated": args["Total Allocated"]}
         if "bytes_allocated" in args:
-            self._complete({**event, "args": args})
+            self._complete({**event, "cat": category, "args": args})
 
     def finish(self) -> Trace:
         start, duration = np.array(self._start), np.array(self._duration)
         start = np.rint((start - (start.min() if len(start) else 0)) * 1e6)
+        places = list(self._places)
+        is_eager = self.is_kineto or any(side in (_HOST, _ANNOTATION) for _, _, side in places)
+        # The sides of one thread are one track.
+        tracks = self._processes.tracks(places, is_kineto=is_eager)
+        keys = [(pid, tid, track) for (pid, tid, _), track in zip(places, tracks, strict=True)]
+        distinct = {key: index for index, key in enumerate(dict.fromkeys(keys))}
+        stats: dict[str, dict[str, str]] = {name: {} for key, name in self._processes.names.items() if len(key) == 1}
         return Trace(
-            tracks=[self._track_of(*place) for place in self._tracks],
+            tracks=[track for _, _, track in distinct],
             labels=[Label(str(name), {stat: str(value) for stat, value in stats}) for name, *stats in self._labels],
-            track=np.array(self._track, np.int32),
+            track=np.array([distinct[key] for key in keys], np.int32)[np.array(self._track, np.int32)],
             label=np.array(self._label, np.int32),
             start=start,
             end=start + np.rint(duration * 1e6),
             numbers={stat: Column.of(np.array(r), np.array(v)) for stat, (r, v) in self._numbers.items()},
-            process_stats={name: {} for key, name in self._names.items() if len(key) == 1},
+            process_stats=stats | {f"/device:GPU:{index}": own for index, own in self.gpus.items()},
+            is_eager=is_eager,
             host=self.host,
             notes=list(self._notes()),
         )
-
-    def _track_of(self, pid: Any, tid: Any, on_gpu: bool) -> Track:
-        if on_gpu:
-            return Track(f"/device:GPU:{pid}", f"Stream #{tid}")
-        return Track(self._names.get((pid,), str(pid)), self._names.get((pid, tid), str(tid)))
 
     def _notes(self) -> Iterator[str]:
         for cap in EVENT_CAPS:
@@ -168,10 +182,3 @@ class _ChromeReader:
             yield f"Left out {counted(self._malformed, 'malformed event')}."
         if unfinished := sum(map(len, self._open.values())):
             yield f"Left out {counted(unfinished, 'event')} that began and never ended."
-
-
-def _annotation(name: str, args: Event) -> tuple[str, Event]:
-    """torch.profiler's steps and `record_function` spans, as markers and scopes."""
-    if step := _PROFILER_STEP.fullmatch(name):
-        return "ProfilerStep", {**args, "step_num": step[1]}
-    return name, {**args, "scope": 1}

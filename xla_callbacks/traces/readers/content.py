@@ -2,7 +2,6 @@
 
 import codecs
 import gzip
-import itertools
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -37,9 +36,8 @@ def read_trace(file: IO[bytes], file_bytes: int, advance: Callable[[float], None
     """`advance` is told the share of the file that is done."""
     if file_bytes > limits.JSON_BYTES:
         raise _too_large(limits.JSON_BYTES)
-    chunks = _chunks(file)
-    head = next(chunks, b"")
-    chunks = itertools.chain([head], chunks)
+    head = next(_chunks(file), b"")
+    chunks = _chunks(file, limits.XPLANE_BYTES if _XPLANE.match(head) else limits.JSON_BYTES)
     if not head:
         raise Unreadable("is empty; the profiler leaves an empty file when a trace passes 2 GB, so trace fewer steps")
     if _XPLANE.match(head):
@@ -97,10 +95,23 @@ def _was_reencoded(head: bytes) -> bool:
     return sum(byte >= 0x80 for byte in head[:4096]) > 16
 
 
-def _chunks(file: IO[bytes]) -> Iterator[bytes]:
+def _chunks(file: IO[bytes], limit: int | None = None) -> Iterator[bytes]:
+    """The file's content from its start. A gzip file that looks as if it may pass `limit` is measured first."""
+    file.seek(0)
     packed = file.read(2) == _GZIP
     file.seek(0)
-    return _unpacked(file) if packed else iter(lambda: file.read(CHUNK_BYTES), b"")
+    if not packed:
+        yield from iter(lambda: file.read(CHUNK_BYTES), b"")
+        return
+    total = 0
+    for chunk in _unpacked(file):
+        total += len(chunk)
+        if limit and total > max(CHUNK_BYTES, limits.GZIP_SUSPECT_RATIO * (position := file.tell())):
+            for _ in _within(limit, _chunks(file)):
+                pass
+            file.seek(position)
+            limit = None
+        yield chunk
 
 
 def _unpacked(file: IO[bytes]) -> Iterator[bytes]:

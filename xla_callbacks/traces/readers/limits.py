@@ -9,6 +9,8 @@ EVENT_FIELDS = 1000
 # Traces shrink 10 to 50 times. The ratio exposes a gzip bomb long before it reaches the limits on size.
 GZIP_RATIO = 500
 GZIP_RATIO_FROM_BYTES = 64 * 2**20
+# A file that shrank more than this is unpacked once without being parsed, which is 50 times as fast, to see its size.
+GZIP_SUSPECT_RATIO = 64
 
 
 class Unreadable(Exception):

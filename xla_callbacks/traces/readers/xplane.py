@@ -51,6 +51,7 @@ class _XSpaceReader:
         self._tracks: list[Track] = []
         self._origins_ns: list[int] = []
         self._labels = Labels()
+        self._programs: dict[str, bytes] = {}
         self._rows = 0
         self._columns: dict[str, list[Any]] = {"track": [], "label": [], "offset": [], "duration": []}
         self._numbers: dict[str, list[tuple[Ints, Floats]]] = defaultdict(list)
@@ -59,15 +60,23 @@ class _XSpaceReader:
         name = next(map(text, plane[schema.PLANE_NAME]), "")
         entries = (schema.parse("StatMetadataEntry", entry) for entry in plane[schema.PLANE_STAT_METADATA])
         stat_names = {entry.key: text(entry.value.name) for entry in entries}
-        # A plane without lines uses its metadata to store whole programs, which we do not need.
-        described = plane[schema.PLANE_EVENT_METADATA] if plane[schema.PLANE_LINE] else []
-        entries = (schema.parse("EventMetadataEntry", entry) for entry in described)
-        decoder = PlaneDecoder(stat_names, {entry.key: entry.value for entry in entries}, self._labels)
+        described = plane[schema.PLANE_EVENT_METADATA]
+        if not plane[schema.PLANE_LINE]:  # then its metadata describes no events, and stores whole programs
+            self._add_programs(described, stat_names)
+            described = []
+        decoder = PlaneDecoder(stat_names, list(map(bytes, described)), self._labels)
         stats = (schema.parse("Stat", stat) for stat in plane[schema.PLANE_STAT])
         self.process_stats[name] = {stat_names.get(stat.id, ""): decoder.stat_value(stat) for stat in stats}
         for events, tracks in self._batches(name, plane[schema.PLANE_LINE]):
             self._add_batch(decoder.decode(events), tracks)
             self._advance(self._done_bytes)
+
+    def _add_programs(self, entries: list[memoryview], stat_names: dict[int, str]) -> None:
+        for entry in entries:
+            metadata = schema.parse("EventMetadata", schema.parse("EventMetadataEntry", entry).value)
+            for stat in metadata.stats:
+                if stat_names.get(stat.id, "").lower().replace("_", " ") == "hlo proto":
+                    self._programs[text(metadata.name)] = stat.data or stat.text
 
     def _batches(self, plane: str, lines: list[memoryview]) -> Iterator[tuple[list[bytes], Ints]]:
         """Undecoded events and their tracks. Short lines share a batch, as a host can have thousands of threads."""
@@ -109,6 +118,7 @@ class _XSpaceReader:
             stat: Column.of(*map(np.concatenate, zip(*chunks, strict=True))) for stat, chunks in self._numbers.items()
         }
         trace = Trace(self._tracks, self._labels.all, track, label, start, end, numbers, self.process_stats)
+        trace.programs = self._programs
         if any(as_number(stats.get("dropped_traces")) > 0 for stats in self.process_stats.values()):
             trace.notes.append("The profiler hit its event cap and dropped events, so figures are too low.")
         return trace

@@ -27,6 +27,11 @@ class Labels:
     def __init__(self) -> None:
         self.all: list[Label] = []
         self._indices: dict[tuple[str, ...], int] = {}
+        self._by_metadata: dict[frozenset[tuple[int, str]], dict[bytes, int]] = {}
+
+    def by_metadata(self, stat_names: dict[int, str]) -> dict[bytes, int]:
+        """The labels of undecoded metadata so far. The same bytes mean the same on planes with the same stats."""
+        return self._by_metadata.setdefault(frozenset(stat_names.items()), {})
 
     def add(self, label: Label) -> int:
         index = self._indices.setdefault((label.name, *label.stats, *label.stats.values()), len(self.all))
@@ -38,11 +43,12 @@ class Labels:
 class PlaneDecoder:
     """Decodes batches of events against their plane's metadata."""
 
-    def __init__(self, stat_names: dict[int, str], metadata: dict[int, Any], labels: Labels) -> None:
+    def __init__(self, stat_names: dict[int, str], metadata: list[bytes], labels: Labels) -> None:
         self._stat_names = stat_names
-        self._metadata = metadata
+        self._metadata = {entry.key: entry.value for entry in map(schema.EVENT_METADATA_ENTRY.FromString, metadata)}
         self._labels = labels
         self._wanted = {key: name for key, name in stat_names.items() if name in LABEL_STATS + NUMBER_STATS}
+        self._known = labels.by_metadata(stat_names)
         self._plain: dict[int, int] = {}
         self._refined: dict[tuple[int, str, str], int] = {}
 
@@ -72,6 +78,8 @@ class PlaneDecoder:
         """The value of a parsed stat, as text."""
         if value := stat.text:
             return text(value)
+        if stat.HasField("data"):
+            return str(stat.data.hex())
         if reference := stat.reference:
             return self._stat_names.get(reference, "")
         return "" if stat.HasField("text") else str(stat.signed or stat.unsigned or stat.real or 0)
@@ -124,7 +132,10 @@ class PlaneDecoder:
 
     def _plain_label(self, key: int) -> int:
         """The label of events with this metadata and no stats of their own."""
-        return self._labels.add(self._describe(self._metadata[key]) if key in self._metadata else Label("", {}))
+        data = self._metadata.get(key, b"")
+        if data not in self._known:
+            self._known[data] = self._labels.add(self._describe(schema.parse("EventMetadata", data)))
+        return self._known[data]
 
     def _describe(self, metadata: Any) -> Label:
         stats = {name: self.stat_value(stat) for stat in metadata.stats[:] if (name := self._wanted.get(stat.id))}

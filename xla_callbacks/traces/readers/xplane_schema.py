@@ -19,9 +19,17 @@ STAT_STRING, STAT_REFERENCE = tag(5, DELIMITED), tag(7, VARINT)
 # The protobuf library reads the rest. Text is declared as bytes, since names are not always valid UTF-8.
 _MESSAGES = {
     "Line": ["bytes name 2", "int64 timestamp_ns 3", "repeated bytes events 4", "bytes display_name 11"],
-    "Stat": ["int64 id 1", "double real 2", "uint64 unsigned 3", "int64 signed 4", "bytes text 5", "int64 reference 7"],
+    "Stat": [
+        "int64 id 1",
+        "double real 2",
+        "uint64 unsigned 3",
+        "int64 signed 4",
+        "bytes text 5",
+        "bytes data 6",
+        "int64 reference 7",
+    ],
     "EventMetadata": ["bytes name 2", "bytes display_name 4", "repeated Stat stats 5"],
-    "EventMetadataEntry": ["int64 key 1", "EventMetadata value 2"],
+    "EventMetadataEntry": ["int64 key 1", "bytes value 2"],
     "StatMetadata": ["bytes name 2"],
     "StatMetadataEntry": ["int64 key 1", "StatMetadata value 2"],
 }
@@ -48,5 +56,8 @@ def message_classes(messages: dict[str, list[str]]) -> dict[str, Any]:
 _CLASSES = message_classes(_MESSAGES)
 
 
-def parse(message: str, data: memoryview) -> Any:
+EVENT_METADATA_ENTRY = _CLASSES["EventMetadataEntry"]
+
+
+def parse(message: str, data: memoryview | bytes) -> Any:
     return _CLASSES[message].FromString(bytes(data))

@@ -1,0 +1,65 @@
+"""The figures of a run that its own traces know better: the FLOPs of a step, and the peak of memory."""
+
+from statistics import fmean
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from xla_callbacks.schema.names import FigureName, Phase
+from xla_callbacks.schema.run import Summary
+from xla_callbacks.schema.trace import Allocator, FlopsSource, OpClass, TraceAnalysis
+
+AnySummary = TypeVar("AnySummary", bound=Summary)
+
+UNCOUNTED_FRACTION = 0.1  # of op time in custom kernels, whose FLOPs the compiler mostly does not count
+
+
+def with_trace_figures(summary: AnySummary) -> AnySummary:
+    return _with_memory(_with_mfu(summary))
+
+
+def fullest_allocator(summary: Summary) -> Allocator | None:
+    """Of all devices in all of a run's traces."""
+    allocators = (one for entry in summary.traces if entry.analysis for one in entry.analysis.memory if one.peak_bytes)
+    return max(allocators, key=lambda allocator: allocator.peak_bytes or 0, default=None)
+
+
+def _with_memory(summary: AnySummary) -> AnySummary:
+    """The live figure leaves out what programs reserve, and so can only be too low."""
+    fullest, live = fullest_allocator(summary), summary.memory
+    if not fullest or (fullest.peak_bytes or 0) <= (live.peak_bytes or 0):
+        return summary
+    memory = replace(live, peak_bytes=fullest.peak_bytes, limit_bytes=fullest.limit_bytes or live.limit_bytes)
+    return replace(summary, memory=memory, absent=_without(summary, FigureName.MEMORY))
+
+
+def _with_mfu(summary: AnySummary) -> AnySummary:
+    """The user's own FLOPs come first, then the trace's, then a trainer's estimate."""
+    rates, source = summary.throughput, summary.throughput.mfu_source
+    if source is None and rates.mfu is not None:
+        source = FlopsSource.TRAINER if FigureName.MFU in summary.estimated else FlopsSource.OPTION
+    traces = [entry.analysis for entry in summary.traces if entry.analysis and entry.phase is not Phase.EVAL]
+    at_peak = [  # the seconds that a step would take at the chip's peak
+        device.flops_per_step / device.peak_flops_per_second
+        for trace in traces
+        for device in trace.devices
+        if device.flops_per_step and device.peak_flops_per_second and not trace.steps_inferred
+    ]
+    if source is FlopsSource.OPTION or not at_peak or not rates.steady_steps_per_second:
+        return replace(summary, throughput=replace(rates, mfu_source=source))
+    is_too_low = any(map(_has_uncounted_flops, traces))
+    return replace(
+        summary,
+        throughput=replace(rates, mfu=fmean(at_peak) * rates.steady_steps_per_second, mfu_source=FlopsSource.TRACE),
+        estimated=[name for name in summary.estimated if name is not FigureName.MFU] + [FigureName.MFU] * is_too_low,
+        absent=_without(summary, FigureName.MFU),
+    )
+
+
+def _has_uncounted_flops(trace: TraceAnalysis) -> bool:
+    classes = trace.busy_classes
+    return classes[OpClass.OTHER] > UNCOUNTED_FRACTION * sum(classes.values())
+
+
+def _without(summary: Summary, name: FigureName) -> dict[FigureName, str]:
+    return {figure: reason for figure, reason in summary.absent.items() if figure is not name}

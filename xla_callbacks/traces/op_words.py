@@ -1,0 +1,107 @@
+"""What an XLA op is, in the words of someone who writes PyTorch."""
+
+import re
+from collections.abc import Iterator
+
+from xla_callbacks.traces.programs import Program
+from xla_callbacks.traces.readers.hlo_schema import HloMessage
+
+MOST_NESTED_FUSIONS = 4
+
+_MATMUL = "matrix multiplication"
+_LAYOUT = "layout change (permute, reshape)"
+_ELEMENTWISE = "elementwise ops"
+# By opcode. A fusion is named after the first of these that it holds, so the costliest come first.
+_MEANINGS = {
+    "convolution": "convolution",
+    "dot": _MATMUL,
+    "matmul": _MATMUL,
+    "ragged-dot": _MATMUL,
+    "select-and-scatter": "backward pass of max pooling",
+    "max-window": "max pooling",
+    "reduce-window": "average pooling or cumsum",
+    "all-reduce": "all_reduce",
+    "all-gather": "all_gather",
+    "reduce-scatter": "reduce_scatter",
+    "all-to-all": "all_to_all",
+    "collective-permute": "send and recv",
+    "sort": "sort or topk",
+    "fft": "FFT",
+    "scatter": "index_add, or backward pass of indexing",
+    "gather": "indexing or embedding lookup",
+    "rng-bit-generator": "random numbers (dropout)",
+    "rng": "random numbers (dropout)",
+    "reduce": "reduction (sum, mean, max)",
+    "dynamic-update-slice": "assignment to a slice",
+    "concatenate": "cat",
+    "arithmetic": _ELEMENTWISE,
+    "pad": "padding",
+    "slice": "slicing",
+    "dynamic-slice": "slicing",
+    "convert": "dtype conversion",
+    "transpose": _LAYOUT,
+    "reshape": _LAYOUT,
+    "copy": _LAYOUT,
+    "async-copy": "copy between memories",
+    "broadcast": "expand or fill",
+    "iota": "arange",
+}
+_ARITHMETIC = re.compile(
+    "add|subtract|multiply|divide|maximum|minimum|select|compare|exponential|log|logistic|tanh|erf|r?sqrt|power|negate"
+)
+_OPCODE = re.compile(r" ([a-z][a-z-]*)\(")
+# All that an op's category says about a fusion, when the trace does not hold the program.
+_FUSIONS = {"convolution fusion": "matrix multiplication or convolution", "loop fusion": "elementwise ops or reduction"}
+
+
+def meaning_of(program: Program, instruction: HloMessage) -> str | None:
+    opcodes = set(_opcodes(program, instruction, MOST_NESTED_FUSIONS))
+    return next((meaning for opcode, meaning in _MEANINGS.items() if opcode in opcodes), None)
+
+
+def meaning_from_text(long_name: str, category: str) -> str | None:
+    """From an op's line of HLO text, or else from its category."""
+    if category in _FUSIONS:
+        return _FUSIONS[category]
+    opcode = _plain(match[1] if (match := _OPCODE.search(long_name[:20_000])) else category)
+    # A TPU runs matrix multiplications as convolutions, and only a window's function tells which pooling it is.
+    unsure = {"convolution": _FUSIONS["convolution fusion"], "reduce-window": "pooling or cumsum"}
+    return unsure.get(opcode) or _MEANINGS.get(opcode)
+
+
+def _opcodes(program: Program, instruction: HloMessage, depth: int) -> Iterator[str]:
+    opcode = instruction.opcode
+    if opcode in ("fusion", "call", "async-start") and depth:
+        for inner in program.called_by(instruction):
+            yield from _opcodes(program, inner, depth - 1)
+    elif opcode == "convolution":
+        yield opcode if _slides(instruction) else "dot"
+    elif opcode == "reduce-window" and _picks_the_largest(program, instruction):
+        yield "max-window"
+    else:
+        yield _plain(opcode)
+
+
+def _picks_the_largest(program: Program, reduction: HloMessage) -> bool:
+    return any(inner.opcode in ("maximum", "compare", "fusion") for inner in program.called_by(reduction))
+
+
+def _plain(opcode: str) -> str:
+    if opcode in ("copy-start", "copy-done"):
+        return "async-copy"
+    return "arithmetic" if _ARITHMETIC.fullmatch(opcode) else re.sub("-(start|done)$", "", opcode)
+
+
+def _slides(convolution: HloMessage) -> bool:
+    """Whether a window really moves over the input.
+
+    A TPU's compiler also writes matrix multiplications as convolutions. Their extra dimensions become windows that
+    are dilated by their own size, are fully padded around a single element, or fit only once.
+    """
+    sizes = convolution.shape.dimensions
+    outputs = [sizes[index] for index in convolution.convolution.output_spatial_dimensions if 0 <= index < len(sizes)]
+    for side, output in zip(convolution.window.sides, outputs, strict=False):
+        is_padded_around_one = side.padding_low + 1 == side.size == output
+        if side.size > 1 and output > 1 and side.base_dilation != side.size and not is_padded_around_one:
+            return True
+    return False
