@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from xla_callbacks.base.format import Document
-from xla_callbacks.live.context import Logger
+from xla_callbacks.schema.findings import Finding
+from xla_callbacks.session.context import Logger
 
 Metrics = Callable[[dict[str, float], int], object]
 _FOLDER = "xla_profile"
@@ -15,19 +15,19 @@ _findings: dict[str, list[list[Any]]] = defaultdict(list)
 
 
 def tensorboard(name: str, metrics: Metrics, writer: Callable[[], Any]) -> Logger:
-    def finding(document: Document, text: str, step: int) -> None:
+    def finding(found: Finding, text: str, step: int) -> None:
         # Indented, so that Markdown leaves source lines alone.
-        writer().add_text(f"xla/findings/{document['kind']}", textwrap.indent(text, "    "), step)
+        writer().add_text(f"xla/findings/{found.kind}", textwrap.indent(text, "    "), step)
 
     return Logger(name, metrics, finding)
 
 
 def weights_and_biases(name: str, metrics: Metrics, run: Callable[[], Any]) -> Logger:
-    def finding(document: Document, text: str, step: int) -> None:
+    def finding(found: Finding, text: str, step: int) -> None:
         import wandb
 
         rows = _findings[run().id]
-        rows.append([step, document["severity"], document["kind"], text])
+        rows.append([step, found.severity.value, found.kind.value, text])
         # In the summary, which takes no step of the run's history.
         run().summary["xla/findings_table"] = wandb.Table(["step", "severity", "kind", "text"], [*rows])
 
@@ -50,7 +50,7 @@ def mlflow(name: str, metrics: Metrics, run_id: Callable[[], str], client: Calla
 
         (client or mlflow.MlflowClient)().log_text(run_id(), text, f"{_FOLDER}/{file}")
 
-    def finding(document: Document, text: str, step: int) -> None:
+    def finding(found: Finding, text: str, step: int) -> None:
         rows = _findings[run_id()]
         rows.append([step, text])
         write("\n".join(f"step {step}\n{text}\n" for step, text in rows), "findings.txt")

@@ -1,14 +1,16 @@
 """Wraps methods of one object, for the moments at which a trainer has no hook. Classes are never touched."""
 
-import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 Around = Callable[..., Any]  # called as around(original, *args, **kwargs)
+_COPYING = "__reduce_ex__"  # `copy` and `pickle` look for it on the object itself
 
 
 class Patches:
+    """Some wrapped methods, which can be given back together. A copy of their object has none of them."""
+
     def __init__(self) -> None:
         self._made: list[tuple[weakref.ref, str, _Wrapper]] = []
 
@@ -16,10 +18,15 @@ class Patches:
         """Returns False if `owner` has no such method."""
         if not callable(getattr(owner, name, None)):
             return False
+        if name != _COPYING and not self._made_on(owner):
+            self.wrap(owner, _COPYING, _without_wrappers)
         wrapper = _Wrapper(owner, name, around)
         setattr(owner, name, wrapper)
         self._made.append((weakref.ref(owner), name, wrapper))
         return True
+
+    def _made_on(self, owner: Any) -> bool:
+        return any(reference() is owner for reference, _, _ in self._made)
 
     def undo(self) -> None:
         for reference, name, wrapper in reversed(self._made):
@@ -51,10 +58,20 @@ class _Wrapper:
         return self.earlier or self._function.__get__(self._owner())  # type: ignore[union-attr]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.around is None:
-            return self.__wrapped__(*args, **kwargs)
-        return self.around(self.__wrapped__, *args, **kwargs)
+        method = self.earlier or self._function.__get__(self._owner())  # type: ignore[union-attr]
+        return method(*args, **kwargs) if self.around is None else self.around(method, *args, **kwargs)
 
-    def __reduce__(self) -> tuple:
-        """A copy of the owner gets the plain method."""
-        return functools.partial, (self.earlier,) if self.earlier else (self._function, self._owner())
+
+def _without_wrappers(reduce: Callable[[int], Any], protocol: int) -> Any:
+    """Ours are bound to the original, so a copy that took them along would work on that."""
+    recipe = reduce(protocol)
+    if not (isinstance(recipe, tuple) and len(recipe) > 2 and isinstance(recipe[2], dict)):
+        return recipe
+    state = {}
+    for name, value in recipe[2].items():
+        is_wrapped = isinstance(value, _Wrapper)
+        while isinstance(value, _Wrapper):
+            value = value.earlier
+        if value is not None or not is_wrapped:
+            state[name] = value
+    return (*recipe[:2], state, *recipe[3:])

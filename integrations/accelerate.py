@@ -9,10 +9,11 @@ from xla_callbacks.base.faults import Faults
 from xla_callbacks.base.options import takes_options
 from xla_callbacks.integrations import _backends
 from xla_callbacks.integrations._patches import Patches
-from xla_callbacks.live.context import Context, Logger, device_of
-from xla_callbacks.live.profiler import Profiler
-from xla_callbacks.live.session import Session
 from xla_callbacks.runtime.connect import Place
+from xla_callbacks.schema.names import Pause, Trainer
+from xla_callbacks.session.context import Context, Logger, device_of
+from xla_callbacks.session.lifecycle import LiveRun
+from xla_callbacks.session.profiler import Profiler
 
 __all__ = ["XLAProfiler"]
 
@@ -36,7 +37,7 @@ class XLAProfiler(Profiler):
         accelerator, own = self._accelerator, super()._context()
         trackers = accelerator.trackers if accelerator.is_main_process else []  # the others' were never started
         return Context(
-            trainer="accelerate",
+            trainer=Trainer.ACCELERATE,
             folder=accelerator.project_dir or accelerator.logging_dir or own.folder,
             steps_before=own.steps_before,
             place=Place(accelerator.process_index, accelerator.num_processes, accelerator.local_process_index),
@@ -54,13 +55,13 @@ class XLAProfiler(Profiler):
     def _per_run(self) -> tuple[str, ...]:
         return *super()._per_run(), "_patches"
 
-    def _begin(self, context: Callable[[], Context], evaluation_only: bool = False) -> Session | None:
-        if session := super()._begin(context, evaluation_only):
+    def _begin(self, context: Callable[[], Context], evaluation_only: bool = False) -> LiveRun | None:
+        if run := super()._begin(context, evaluation_only):
             self._patches = Patches()
             self._patches.wrap(self._accelerator, "backward", self._backward)
             self._patches.wrap(self._accelerator, "save_state", self._save)
             self._patches.wrap(self._accelerator, "end_training", self._end_training)
-        return session
+        return run
 
     def _finish(self, error: BaseException | None = None) -> None:
         if self._patches is not None:
@@ -76,8 +77,7 @@ class XLAProfiler(Profiler):
             self._section("optimizer" if self._accelerator.sync_gradients else None)
 
     def _save(self, save_state: Method, /, *args: Any, **kwargs: Any) -> Any:
-        self._settle()
-        with self._pause("saving"):
+        with self._pause(Pause.SAVING):
             return save_state(*args, **kwargs)
 
     def _end_training(self, end_training: Method, /, *args: Any, **kwargs: Any) -> Any:

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from xla_callbacks.base.flags import add_arguments, options_from
     from xla_callbacks.base.thresholds import Thresholds
-    from xla_callbacks.live.profiler import Profiler
-    from xla_callbacks.live.scopes import scope
+    from xla_callbacks.session.profiler import Profiler
+    from xla_callbacks.session.scopes import scope
 
 __all__ = ["Profiler", "Thresholds", "add_arguments", "options_from", "scope"]
 
 # Loaded on first use, since the command line and every process under the launcher import this package.
 _HOMES = {
-    "Profiler": "live.profiler",
+    "Profiler": "session.profiler",
     "Thresholds": "base.thresholds",
     "add_arguments": "base.flags",
     "options_from": "base.flags",
-    "scope": "live.scopes",
+    "scope": "session.scopes",
 }
 
 

@@ -14,10 +14,11 @@ from transformers import Trainer, TrainerCallback
 
 from xla_callbacks.base.options import takes_options
 from xla_callbacks.integrations._patches import Patches
-from xla_callbacks.integrations.huggingface.context import context_of, final_metrics, will_try_again
+from xla_callbacks.integrations.huggingface.context import context_of, final_metrics, flops_of, will_try_again
 from xla_callbacks.integrations.huggingface.loggers import Waiting, loggers_of
-from xla_callbacks.live.front_end import FrontEnd
-from xla_callbacks.measure.records import EVAL
+from xla_callbacks.schema.names import Pause, Phase
+from xla_callbacks.schema.records import Ending
+from xla_callbacks.session.front_end import FrontEnd
 
 Method = Callable[..., Any]
 
@@ -43,8 +44,8 @@ class XLAProfiler(FrontEnd, TrainerCallback):
         trainer = self._watch(_calling_trainer())
         if trainer is None or not self._start(trainer, evaluation_only=False):
             return
-        assert self._patches is not None and self._session is not None
-        self._session.use_loader(given.get("train_dataloader"))
+        assert self._patches is not None and self._run is not None
+        self._run.events.use_loader(given.get("train_dataloader"), starts_at_first_batch=not state.global_step)
         self._patches.wrap(trainer, "get_batch_samples", self._fetch)
         self._patches.wrap(trainer, "_save_checkpoint", self._save)
         if not self._inside_train:  # added by add_callback(), so train() is already running
@@ -52,36 +53,37 @@ class XLAProfiler(FrontEnd, TrainerCallback):
                 self._patches.wrap(owner, name, self._notice_failure)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if self._session is not None:
-            self._session.fetch_begin()  # starting the loader's workers is input time
+        if self._run is not None:
+            self._run.events.begin_loop()
+            self._run.recorder.fetch_begin()  # starting the loader's workers is input time
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._section("optimizer")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if self._session is not None:
-            self._session.step_end(state.global_step)
+        if self._run is not None:
+            self._run.recorder.step_end(Ending.STEP, state.global_step)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if self._session is not None:
-            self._session.epoch_end()
+        if self._run is not None:
+            self._run.events.end_epoch()
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if self._session is not None and self._session.evaluating:
-            self._session.fetch_begin(step_ended=True)
+        if self._run is not None and self._run.recorder.spent_on is Phase.EVAL:
+            self._run.recorder.fetch_begin(Ending.STEP)
         elif self._watched is None:
             self._watch(_calling_trainer())  # added by add_callback(): the next evaluation is measured
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict | None = None, **given: Any) -> None:
-        if self._waiting is not None and self._last_session is not None:
-            self._waiting.release(self._last_session.faults)
-        if self._session is not None and logs and "train_loss" in logs and "train_runtime" in logs:
+        if self._waiting is not None and self._last_run is not None:
+            self._waiting.release(self._last_run.faults)
+        if self._run is not None and logs and "train_loss" in logs and "train_runtime" in logs:
             self._stop()  # at the run's last log, while the trackers are still open
             if not self._inside_train:
                 self._add_final_metrics(logs)  # it is the dict that train() returns
 
     def on_predict(self, args: Any, state: Any, control: Any, metrics: Any = None, **given: Any) -> None:
-        if self._session is None:
+        if self._run is None:
             self._waiting = None
 
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
@@ -124,15 +126,15 @@ class XLAProfiler(FrontEnd, TrainerCallback):
             self._waiting = None
 
     def _add_final_metrics(self, metrics: Any) -> None:
-        if self._last_session is not None and isinstance(metrics, dict):
-            with self._last_session.faults.guard("the final metrics"):
-                metrics.update(final_metrics(self._last_session.summary()))
+        if self._last_run is not None and isinstance(metrics, dict):
+            with self._last_run.faults.guard("the final metrics"):
+                metrics.update(final_metrics(self._last_run.summary()))
 
     def _train(self, train: Method, /, *args: Any, **kwargs: Any) -> Any:
-        self._inside_train, earlier = True, self._last_session
+        self._inside_train, earlier = True, self._last_run
         try:
             output = self._notice_failure(train, *args, **kwargs)
-            if self._last_session is not earlier:
+            if self._last_run is not earlier:
                 self._add_final_metrics(getattr(output, "metrics", None))
             return output
         finally:
@@ -146,24 +148,25 @@ class XLAProfiler(FrontEnd, TrainerCallback):
             trainer = self._trainer() if self._trainer else None
             self._stop(error)
             if trainer is not None and will_try_again(trainer, error):
-                self._closing = None
+                self._unannounced = None
             self._print_closing()
             raise
 
     def _fetch(self, get_batch_samples: Method, /, *args: Any, **kwargs: Any) -> Any:
-        session, trainer = self._session, self._trainer() if self._trainer else None
-        if session is None or trainer is None:
+        run, trainer = self._run, self._trainer() if self._trainer else None
+        if run is None or trainer is None:
             return get_batch_samples(*args, **kwargs)
-        session.fetch_begin()
+        recorder = run.recorder
+        recorder.fetch_begin()
         batches, items = get_batch_samples(*args, **kwargs)
-        session.fetch_end()
         for batch in batches:
-            session.batch(batch)
-        if session.tracing != (self._sections is not None):
-            self._name_sections(trainer if session.tracing else None)
+            recorder.batch(batch)
+        recorder.fetch_end()  # if there was none
+        if run.session.tracer.is_recording != (self._sections is not None):
+            self._name_sections(trainer if self._sections is None else None)
         if batches and not self._knows_flops:
             self._knows_flops = True
-            session.estimate_flops(lambda: trainer.floating_point_ops(batches[-1]))
+            run.events.estimate_flops(lambda: flops_of(trainer, batches[-1]))
         return batches, items
 
     def _name_sections(self, trainer: Any) -> None:
@@ -188,16 +191,16 @@ class XLAProfiler(FrontEnd, TrainerCallback):
             self._section(None)
 
     def _save(self, save_checkpoint: Method, /, *args: Any, **kwargs: Any) -> Any:
-        with self._pause("saving"):
+        with self._pause(Pause.SAVING):
             return save_checkpoint(*args, **kwargs)
 
     def _evaluate(self, trainer: Any, evaluation_loop: Method, /, *args: Any, **kwargs: Any) -> Any:
-        alone = self._session is None and self._start(trainer, evaluation_only=True)
+        alone = self._run is None and self._start(trainer, evaluation_only=True)
         try:
-            with self._pause(EVAL):
-                if self._session is not None:
-                    self._session.use_loader(args[0] if args else kwargs.get("dataloader"))
-                    self._session.fetch_begin()
+            with self._pause(Phase.EVAL):
+                if self._run is not None:
+                    self._run.events.use_loader(args[0] if args else kwargs.get("dataloader"))
+                    self._run.recorder.fetch_begin()
                 run = self._notice_failure if alone else lambda method, *a, **k: method(*a, **k)
                 return run(evaluation_loop, *args, **kwargs)
         finally:
@@ -206,8 +209,8 @@ class XLAProfiler(FrontEnd, TrainerCallback):
                 self._print_closing()
 
     def _predict(self, prediction_step: Method, /, *args: Any, **kwargs: Any) -> Any:
-        if self._session is not None and self._session.evaluating:
-            self._session.batch(args[1] if len(args) > 1 else kwargs.get("inputs"))
+        if self._run is not None and self._run.recorder.spent_on is Phase.EVAL:
+            self._run.recorder.batch(args[1] if len(args) > 1 else kwargs.get("inputs"))
         return prediction_step(*args, **kwargs)
 
 

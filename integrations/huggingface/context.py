@@ -4,8 +4,10 @@ from typing import Any
 
 from accelerate.utils.memory import should_reduce_batch_size
 
-from xla_callbacks.live.context import Context, Logger, device_of
 from xla_callbacks.runtime.connect import Place
+from xla_callbacks.schema.names import Trainer
+from xla_callbacks.schema.run import Summary
+from xla_callbacks.session.context import Context, Logger, device_of
 
 _SETTINGS = (
     "per_device_train_batch_size",
@@ -21,12 +23,14 @@ _SETTINGS = (
 def context_of(trainer: Any, loggers: list[Logger]) -> Context:
     args, state = trainer.args, trainer.state
     settings = {"accumulation": args.gradient_accumulation_steps} | {name: getattr(args, name) for name in _SETTINGS}
+    if hasattr(args, "predict_with_generate"):
+        settings["predict_with_generate"] = args.predict_with_generate
     if args.auto_find_batch_size:
         settings["per_device_train_batch_size"] = trainer._train_batch_size
     return Context(
-        trainer="huggingface",
+        trainer=Trainer.HUGGINGFACE,
         folder=args.output_dir,
-        window_steps=int(state.logging_steps or 0) or None if args.logging_strategy == "steps" else None,
+        log_interval=int(state.logging_steps or 0) or None if args.logging_strategy == "steps" else None,
         steps_before=state.global_step,
         place=Place(args.process_index, args.world_size, args.local_process_index),
         model_device=device_of(trainer.model),
@@ -39,9 +43,22 @@ def will_try_again(trainer: Any, error: BaseException) -> bool:
     return trainer.args.auto_find_batch_size and should_reduce_batch_size(error)
 
 
-def final_metrics(summary: dict[str, Any]) -> dict[str, float]:
+def flops_of(trainer: Any, batch: Any) -> float:
+    """The Trainer's estimate. It counts the parameters of this rank, of which FSDP v1 leaves only a share."""
+    if getattr(trainer, "is_fsdp_xla_v1_enabled", False):
+        return 0.0
+    return trainer.floating_point_ops(batch)
+
+
+def final_metrics(summary: Summary) -> dict[str, float]:
     """What joins `train_runtime` in the metrics that `train()` returns."""
-    names = ("steady_samples_per_second", "steady_tokens_per_second", "mfu")
-    figures = {name: summary["throughput"][name] for name in names}
-    figures |= {f"memory/{name}": summary["memory"][name] for name in ("used_bytes", "peak_bytes", "limit_bytes")}
-    return {f"xla/{name}": value for name, value in figures.items() if value is not None}
+    throughput, memory = summary.throughput, summary.memory
+    figures = {
+        "xla/steady_samples_per_second": throughput.steady_samples_per_second,
+        "xla/steady_tokens_per_second": throughput.steady_tokens_per_second,
+        "xla/mfu": throughput.mfu,
+        "xla/memory/used_bytes": memory.used_bytes,
+        "xla/memory/peak_bytes": memory.peak_bytes,
+        "xla/memory/limit_bytes": memory.limit_bytes,
+    }
+    return {key: value for key, value in figures.items() if value is not None}

@@ -14,7 +14,7 @@ from transformers.integrations import integration_utils
 
 from xla_callbacks.base.faults import Faults
 from xla_callbacks.integrations import _backends
-from xla_callbacks.live.context import Logger
+from xla_callbacks.session.context import Logger
 
 # Their `on_log` writes each key at the step that it is given, and does nothing else.
 _TRACKERS = ("TensorBoard", "Wandb", "MLflow", "Trackio", "Comet", "ClearML", "Neptune")

@@ -8,9 +8,11 @@ from typing import Any, NoReturn
 from xla_callbacks.base.options import takes_options
 from xla_callbacks.integrations._patches import Patches
 from xla_callbacks.integrations.lightning.batches import OwnFetches, first_loader, per_loader
-from xla_callbacks.integrations.lightning.context import axis_of, context_of
-from xla_callbacks.live.front_end import FrontEnd
-from xla_callbacks.measure.records import EVAL
+from xla_callbacks.integrations.lightning.context import context_of, logger_step_of
+from xla_callbacks.schema.names import Pause, Phase
+from xla_callbacks.schema.records import Ending
+from xla_callbacks.session.front_end import FrontEnd
+from xla_callbacks.session.lifecycle import LiveRun
 
 
 def _callback_classes() -> tuple[type, ...]:
@@ -36,6 +38,7 @@ class XLAProfiler(FrontEnd, *_callback_classes()):  # type: ignore[misc]
         self._evaluation_patches: Patches | None = None
         self._optimizer_hooks: list[Any] | None = None
         self._own_fetches: OwnFetches | None = None
+        self._stage_patches: Patches | None = None
         self._stepped = self._in_batch = False
 
     def profile(self, action_name: str) -> NoReturn:
@@ -45,25 +48,32 @@ class XLAProfiler(FrontEnd, *_callback_classes()):  # type: ignore[misc]
             "Lightning's own profilers.XLAProfiler is something else."
         )
 
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        # After a spawn, `on_exception` is only called on the parent's copy of a callback.
+        if self._stage_patches is None:
+            self._stage_patches = Patches()
+            self._stage_patches.wrap(trainer, "_run_stage", self._run_stage)
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._start(trainer, evaluation_only=False)
-        if self._session is not None:
-            self._session.use_loader(first_loader(trainer.train_dataloader))
+        if self._run is not None:
+            _describe_loader(self._run, trainer.fit_loop, is_resumed=trainer.global_step > 0)
             if not pl_module.automatic_optimization:
                 self._optimizer_hooks = [each.register_step_post_hook(self._on_step) for each in trainer.optimizers]
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._session is not None:
-            self._session.fetch_begin()  # starting the loader's workers is input time
+        if self._run is not None:
+            self._run.events.begin_loop()
+            self._run.recorder.fetch_begin()  # starting the loader's workers is input time
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if self._session is None:
+        if self._run is None:
             return
         self._own_fetches = OwnFetches.of(trainer.fit_loop)
         if self._own_fetches is None:
             self._in_batch = True
             for each in per_loader(batch, trainer.fit_loop):
-                self._session.batch(each)
+                self._run.recorder.batch(each)
             self._section("forward")
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
@@ -76,20 +86,20 @@ class XLAProfiler(FrontEnd, *_callback_classes()):  # type: ignore[misc]
         self._section("optimizer")
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if self._session is None:
+        if self._run is None:
             return
         if self._own_fetches is not None:
             self._count_own_fetch(last=True)
         stepped, self._stepped, self._in_batch = self._stepped, False, False
         if stepped if self._optimizer_hooks else not trainer.fit_loop._should_accumulate():
-            self._session.step_end(axis_of(trainer))
+            self._run.recorder.step_end(Ending.STEP, logger_step_of(trainer))
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._session is not None:
+        if self._run is not None:
             if self._in_batch:  # the module's on_train_batch_start returned -1
                 self._in_batch = False
-                self._session.drop_batch()
-            self._session.epoch_end()
+                self._run.recorder.drop_batch()
+            self._run.events.end_epoch()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._stop()
@@ -97,28 +107,28 @@ class XLAProfiler(FrontEnd, *_callback_classes()):  # type: ignore[misc]
     def _on_evaluation_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn != "fit":
             self._start(trainer, evaluation_only=True)
-        if self._session is not None and self._evaluation_patches is not None:  # neither during the sanity check
+        if self._run is not None and self._evaluation_patches is not None:  # neither during the sanity check
             loop = trainer._active_loop
-            self._session.pause_begin(EVAL)
-            self._session.use_loader(first_loader(getattr(loop._combined_loader, "iterables", None)))
+            self._run.events.pause_begin(Phase.EVAL)
+            _describe_loader(self._run, loop, is_resumed=False)
             # This loop has already handed its own two methods to the fetcher.
             self._watch_fetches(self._evaluation_patches, loop._data_fetcher, "_start_profiler", "_stop_profiler")
 
     def _on_evaluation_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *where: int, **named: int) -> None:
-        if self._session is not None:
+        if self._run is not None:
             self._own_fetches = OwnFetches.of(trainer._active_loop)
             if self._own_fetches is None:
-                self._session.batch(batch)
+                self._run.recorder.batch(batch)
 
     def _on_evaluation_batch_end(self, trainer: Any, pl_module: Any, *details: Any, **named: int) -> None:
-        if self._session is not None:
+        if self._run is not None:
             self._count_own_fetch(last=True)
-            self._session.step_end()
+            self._run.recorder.step_end()
 
     def _on_evaluation_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._session is not None and self._evaluation_patches is not None:
+        if self._run is not None and self._evaluation_patches is not None:
             self._evaluation_patches.undo()
-            self._session.pause_end()
+            self._run.events.pause_end()
         if trainer.state.fn != "fit":
             self._stop()
 
@@ -128,6 +138,7 @@ class XLAProfiler(FrontEnd, *_callback_classes()):  # type: ignore[misc]
     on_validation_end = on_test_end = on_predict_end = _on_evaluation_end
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._unwrap_stage()
         self._stop(exception)
         self._print_closing()
 
@@ -136,8 +147,22 @@ class XLAProfiler(FrontEnd, *_callback_classes()):  # type: ignore[misc]
 
     def _per_run(self) -> tuple[str, ...]:
         # Lightning gives each callback its module's `log` and `log_dict`, which would take the model into a copy.
-        own = "_patches", "_evaluation_patches", "_optimizer_hooks", "_own_fetches"
+        own = "_patches", "_evaluation_patches", "_stage_patches", "_optimizer_hooks", "_own_fetches"
         return *super()._per_run(), *own, "log", "log_dict"
+
+    def _run_stage(self, run_stage: Callable[[], Any]) -> Any:
+        self._unwrap_stage()
+        try:
+            return run_stage()
+        except BaseException as error:
+            self._stop(error)
+            self._print_closing()
+            raise
+
+    def _unwrap_stage(self) -> None:
+        patches, self._stage_patches = self._stage_patches, None
+        if patches is not None:
+            patches.undo()
 
     def _start(self, trainer: Any, *, evaluation_only: bool) -> None:
         self._stop()
@@ -157,32 +182,37 @@ class XLAProfiler(FrontEnd, *_callback_classes()):  # type: ignore[misc]
         self._finish(error)
 
     def _count_own_fetch(self, *, last: bool) -> None:
-        if self._session is not None and self._own_fetches is not None:
+        if self._run is not None and self._own_fetches is not None:
             for batch in self._own_fetches.take():
-                self._session.batch(batch)
+                self._run.recorder.batch(batch)
             self._own_fetches = None if last else self._own_fetches
 
     def _watch_fetches(self, patches: Patches, owner: Any, before: str, after: str) -> None:
         found = patches.wrap(owner, before, self._before_fetch) and patches.wrap(owner, after, self._after_fetch)
-        if not found and self._session is not None:
+        if not found and self._run is not None:
             message = f"this Lightning has no {before}, so time in the loader counts as tracing. Training goes on."
-            self._session.faults.warn("timing the loader", message)
+            self._run.faults.warn("timing the loader", message)
 
     def _before_fetch(self, own: Callable[[], None]) -> None:
         own()
         if self._own_fetches is not None:
             self._count_own_fetch(last=False)
-        if self._session is not None:
-            self._session.fetch_begin()
+        if self._run is not None:
+            self._run.recorder.fetch_begin()
 
     def _after_fetch(self, own: Callable[[], None]) -> None:
-        if self._session is not None:
-            self._session.fetch_end()
+        if self._run is not None:
+            self._run.recorder.fetch_end()
         own()
 
     def _save(self, save_checkpoint: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        with self._pause("saving"):
+        with self._pause(Pause.SAVING):
             return save_checkpoint(*args, **kwargs)
 
     def _on_step(self, *details: object) -> None:
         self._stepped = True
+
+
+def _describe_loader(run: LiveRun, loop: Any, *, is_resumed: bool) -> None:
+    loaders = getattr(loop._combined_loader, "flattened", ())
+    run.events.use_loader(first_loader(loaders), starts_at_first_batch=not is_resumed, is_alone=len(loaders) == 1)

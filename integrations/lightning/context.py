@@ -4,17 +4,18 @@ import os
 from typing import Any
 
 from xla_callbacks.integrations import _backends
-from xla_callbacks.live.context import Context, Logger, device_of
 from xla_callbacks.runtime.connect import Place
+from xla_callbacks.schema.names import Trainer
+from xla_callbacks.session.context import Context, Logger, device_of
 
 
 def context_of(trainer: Any) -> Context:
     return Context(
-        trainer="lightning",
+        trainer=Trainer.LIGHTNING,
         folder=_folder(trainer),
-        window_steps=trainer.log_every_n_steps or None,
-        # The axis also counts batches in which a manual loop did not step, and `global_step` each optimizer.
-        steps_before=min(axis_of(trainer), trainer.global_step),
+        log_interval=trainer.log_every_n_steps or None,
+        # The logger's step also counts batches in which a manual loop did not step, and `global_step` each optimizer.
+        steps_before=min(logger_step_of(trainer), trainer.global_step),
         place=Place(trainer.global_rank, trainer.world_size, trainer.local_rank),
         model_device=device_of(trainer.lightning_module),
         loggers=[_logger(logger) for logger in trainer.loggers],
@@ -27,7 +28,7 @@ def context_of(trainer: Any) -> Context:
     )
 
 
-def axis_of(trainer: Any) -> int:
+def logger_step_of(trainer: Any) -> int:
     """Where Lightning logs the running step. `global_step` would count each optimizer."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 

@@ -1,16 +1,20 @@
-"""Sets the host's spans beside what the runtime reports: when each really ended, and where its time went.
+"""Sets the host's spans beside the runtime's timestamps: when each really ended, and where its time went.
 
 The host can run many steps ahead of the device. A span is therefore held back until the graphs that it launched
-have finished, which is learnt from the runtime's timestamps and never by waiting.
+have finished, which is learnt from the timestamps and never by waiting.
 """
 
-from collections import deque
+import copy
+import math
+from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from xla_callbacks.measure.intervals import length, overlap, union
-from xla_callbacks.measure.records import Piece, Span, Tally
-from xla_callbacks.runtime.records import Activity, Counters, Interval, Timings
+from xla_callbacks.measure.spans import Span
+from xla_callbacks.schema.records import DeviceEvents, Interval, Notice, Timings, Totals
 
 # Another thread launches a graph, so the last one of a span may begin this much after it.
 _LAUNCH_DELAY_SECONDS = 0.05
@@ -18,176 +22,224 @@ _LAUNCH_DELAY_SECONDS = 0.05
 _NEGLIGIBLE = 0.01
 _SMALL, _TINY_EVENT_SECONDS = 0.1, 200e-6  # so are tiny ones, up to this share
 _MAX_WAITING = 4096
-_UNCOUNTED = Counters()
+_NO_TIMINGS = Timings()
+_COMPILES, _READS, _COPIES, _WAITS = range(4)
 
 
-@dataclass(slots=True)
-class _Waiting:
-    """A span with the host's events that fell into it."""
+class TimedSpan(Struct, gc=False):
+    """A span as the device saw it too: it ends when both had finished."""
 
     span: Span
-    device_seen: bool
-    compiles: Sequence[Interval] = ()
-    reads: Sequence[Interval] = ()
-    copies: Sequence[Interval] = ()
-    waits: Sequence[Interval] = ()
-    copy_share: float = 0.0
-    wait_share: float = 0.0
+    start: float
+    totals: Totals
+    longest_compile: float = 0.0
+    longest_execution: float = 0.0
+    left_device_idle: bool = False
+
+
+class _BlockFacts(Struct):
+    """What holds for all spans of one block."""
+
+    device_is_seen: bool
+    compiles_are_timed: bool
+    copy_share: float  # of each span, for the events that were not placed
+    wait_share: float
+
+
+class _HostEvents(Struct):
+    """The events that ended in one span."""
+
+    intervals: tuple[list[Interval], ...]  # compiles, reads, copies and waits
     unplaced_reads: int = 0
 
 
+_Waiting = tuple[Span | Notice, _BlockFacts, _HostEvents | None]
+
+
 class DeviceClock:
+    """The spans that wait for the device, and the events that wait for their spans."""
+
     def __init__(self) -> None:
-        self._waiting: deque[_Waiting] = deque()
-        self._executions: deque[Interval] = deque()
-        self._early: dict[str, list[Interval]] = {"compiles": [], "reads": [], "copies": [], "waits": []}
+        self._waiting: list[_Waiting] = []
+        self._executions: list[Interval] = []
+        self._early: tuple[list[Interval], ...] = [], [], [], []
         self._launches_uncounted = False
-        self._end = self._device_end = float("-inf")
+        self._end = self._device_end = -math.inf
+
+    def copy(self) -> "DeviceClock":
+        return copy.copy(self)  # its lists are replaced, and never changed
 
     @property
     def backlog(self) -> int:
         """Spans whose graphs have not finished."""
         return len(self._waiting)
 
-    def add(self, spans: list[Span], activity: Activity) -> None:
-        """Take the newest spans, and the activity up to a moment after the last of them."""
-        if activity.executions.gap:
-            for earlier in self._waiting:
-                earlier.device_seen = False
-        seen = not (activity.device_unseen or activity.executions.gap)
-        entries = [_Waiting(span, seen and span.counted is not None) for span in spans]
-        self._executions.extend(sorted(activity.executions.intervals))
-        self._launches_uncounted = activity.launches_uncounted
-        seconds = spans[-1].end - spans[0].start if spans else 0.0
-        copy_share = self._place("copies", activity.copies, entries, seconds)
-        wait_share = self._place("waits", activity.waits, entries, seconds)
-        for entry in entries:
-            entry.copy_share, entry.wait_share = copy_share, wait_share
-        self._place("compiles", activity.compiles, entries)
-        self._place("reads", activity.reads, entries)
-        _spread_lost_reads(activity.reads, entries)
-        self._waiting.extend(entries)
-
-    def _place(self, name: str, timings: Timings, entries: list[_Waiting], seconds: float = 0.0) -> float:
-        """Hand each event to the span in which it ended. Returns the share of every span that stands for the rest."""
-        early = self._early[name]
-        are_tiny = timings.seconds < _TINY_EVENT_SECONDS * timings.count
-        if timings.seconds < (_SMALL if are_tiny else _NEGLIGIBLE) * seconds and not early:
-            return timings.seconds / seconds
-        events, index = [*early, *timings.intervals], 0
-        for entry in entries:
-            first, end = index, entry.span.end
-            while index < len(events) and events[index][1] <= end:
-                index += 1
-            if index > first:
-                setattr(entry, name, [event for event in events[first:index] if event[1] >= entry.span.start])
-        self._early[name] = events[index:][-_MAX_WAITING:]
-        return max(0.0, timings.seconds - length(timings.intervals)) / seconds if timings.gap and seconds else 0.0
-
-    def take(self, *, idle_at: float | None = None) -> list[Piece]:
+    def advance(
+        self, items: list[Span | Notice], events: DeviceEvents, idle_at: float | None
+    ) -> list[TimedSpan | Notice]:
         """The spans that are over. With `idle_at`, all are: what still ran is taken to have ended then."""
-        pieces = []
-        while self._waiting:
-            entry = self._waiting[0]
-            executions, complete = self._executions_of(entry)
-            if not complete and idle_at is None and len(self._waiting) < _MAX_WAITING:
-                self._executions.extendleft(reversed(executions))
-                break
-            if not complete and idle_at is not None and not self._launches_uncounted:
-                executions.append((entry.span.end, idle_at))
-            pieces.append(self._piece(self._waiting.popleft(), executions))
-        return pieces
+        executions = events.executions
+        if executions is not None and executions.has_gap:
+            self._waiting = [(item, replace(facts, device_is_seen=False), own) for item, facts, own in self._waiting]
+        self._executions = [*self._executions, *sorted(executions.intervals if executions else ())]
+        self._launches_uncounted = events.launches_uncounted
+        self._waiting = [*self._waiting, *self._with_host_events(items, events)]
+        return self._take_finished(idle_at)
 
-    def _executions_of(self, entry: _Waiting) -> tuple[list[Interval], bool]:
-        """The finished graphs that a span launched, and whether that is all of them."""
-        span, queue, own = entry.span, self._executions, []
-        launches = (span.counted or _UNCOUNTED).launches
-        while queue and queue[0][0] < span.end:
-            own.append(queue.popleft())
-        if entry.device_seen and len(own) < launches and queue and queue[0][0] <= span.end + _LAUNCH_DELAY_SECONDS:
-            own.append(queue.popleft())
-        all_counted = len(own) >= launches and not self._launches_uncounted
-        # The device works in order, so a later graph that has finished settles it too.
-        return own, all_counted or bool(queue) or not entry.device_seen
+    def _with_host_events(self, items: list[Span | Notice], events: DeviceEvents) -> list[_Waiting]:
+        """Hand each of the host's events to the span in which it ended."""
+        spans = [item for item in items if type(item) is Span]
+        seconds, ends = spans[-1].end - spans[0].start if spans else 0.0, [span.end for span in spans]
+        placed: dict[int, _HostEvents] = {}  # by the span's place
+        shares, early = [], []
+        for kind, given in enumerate((events.compiles, events.reads, events.copies, events.waits)):
+            timings, later = given or _NO_TIMINGS, []
+            if kind in (_COPIES, _WAITS) and _are_negligible(timings, seconds) and not self._early[kind]:
+                shares.append(timings.seconds / seconds)
+            else:
+                for event in (*self._early[kind], *timings.intervals):
+                    if (place := bisect_left(ends, event[1])) == len(ends):
+                        later.append(event)
+                    elif event[1] >= spans[place].start:
+                        _events_at(placed, place).intervals[kind].append(event)
+                unplaced = max(0.0, timings.seconds - length(timings.intervals)) if timings.has_gap else 0.0
+                shares.append(unplaced / seconds if seconds else 0.0)
+            early.append(later[-_MAX_WAITING:])
+        self._early = tuple(early)
+        _spread_lost_reads(events.reads or _NO_TIMINGS, spans, placed)
+        is_seen, is_timed = (each is not None and not each.has_gap for each in (events.executions, events.compiles))
+        facts = _BlockFacts(is_seen, is_timed, shares[_COPIES], shares[_WAITS])
+        by_identity = {id(spans[place]): own for place, own in placed.items()}
+        return [(item, facts, by_identity.get(id(item)) if placed else None) for item in items]
 
-    def _piece(self, entry: _Waiting, executions: list[Interval]) -> Piece:
-        span, counted = entry.span, entry.span.counted or _UNCOUNTED
-        start = cursor = max(self._end, span.start)
-        busy = longest = 0.0
+    def _take_finished(self, idle_at: float | None) -> list[TimedSpan | Notice]:
+        finished: list[TimedSpan | Notice] = []
+        queue, first, taken = self._executions, 0, 0
+        known, must_take = len(queue), len(self._waiting) - _MAX_WAITING
+        for span, facts, host_events in self._waiting:
+            if isinstance(span, Span):
+                is_seen, stop = facts.device_is_seen and not span.counters_were_reset, first
+                while stop < known and queue[stop][0] < span.end:
+                    stop += 1
+                is_short = stop - first < span.launches
+                if is_short and is_seen and stop < known and queue[stop][0] <= span.end + _LAUNCH_DELAY_SECONDS:
+                    stop += 1
+                executions = queue[first:stop]
+                # The device works in order, so a later graph that has finished settles it too.
+                if stop == known and is_seen and (stop - first < span.launches or self._launches_uncounted):
+                    if idle_at is None and taken > must_take:
+                        break
+                    if idle_at is not None and not self._launches_uncounted and span.end > span.start:
+                        executions.append((span.end, idle_at))
+                first = stop
+                if span.is_abandoned:
+                    finished += self._timed_until_device_ended(span, facts, host_events, executions, is_seen)
+                else:
+                    finished.append(self._timed(span, facts, host_events, executions, is_seen))
+            else:
+                finished.append(span)
+            taken += 1
+        self._waiting, self._executions = self._waiting[taken:], queue[first:]
+        return finished
+
+    def _timed_until_device_ended(
+        self, span: Span, facts: _BlockFacts, events: _HostEvents | None, executions: list[Interval], is_seen: bool
+    ) -> list[TimedSpan]:
+        """For a step whose end nobody saw: the time after its last sign of work is outside any loop."""
+        signs = [end for kind in (executions, *(events.intervals if events else ())) for _, end in kind]
+        if span.fetches and not signs:
+            return [self._timed(span, facts, events, executions, is_seen)]
+        end = min(max(signs, default=span.start), span.end)
+        step, rest = replace(span, end=max(end, span.start)), Span(None, max(end, span.start), span.end, 0.0, ())
+        return [self._timed(step, facts, events, executions, is_seen), self._timed(rest, facts, None, [], is_seen)]
+
+    def _timed(
+        self, span: Span, facts: _BlockFacts, events: _HostEvents | None, executions: list[Interval], is_seen: bool
+    ) -> TimedSpan:
+        # This runs for every step, so it compares in place of calling `min` and `max`.
+        host_start, host_end = span.start, span.end
+        start = cursor = self._end if self._end > host_start else host_start
+        busy = longest = waiting = compiling = reading = longest_compile = 0.0
         for launched, finished in executions:
             if finished > cursor:
                 worked = finished - (launched if launched > cursor else cursor)
                 busy, longest, cursor = busy + worked, worked if worked > longest else longest, finished
-        self._end = max(cursor, span.end)
-        seconds = self._end - start
-        waiting, copying, tracing, compiling, reading = _host_parts(entry, executions, self._device_end)
+        self._end = cursor if cursor > host_end else host_end
+        seconds, host_seconds = self._end - start, host_end - host_start
+        for began, ended in span.fetches:
+            waiting += ended - (began if began > host_start else host_start)
+        copying = facts.copy_share * host_seconds
+        in_runtime = copying + facts.wait_share * host_seconds
+        compiles, reads = 0 if facts.compiles_are_timed else span.compiles, 0
+        if events is not None:
+            own_compiles, own_reads, own_copies, _ = events.intervals
+            inside = union((event for kind in events.intervals for event in kind), host_start, host_end)
+            in_runtime, waiting = in_runtime + length(inside), waiting - overlap(inside, span.fetches)
+            compiling, reading = (length(union(each, host_start, host_end)) for each in (own_compiles, own_reads))
+            compiles, reads = max(compiles, len(own_compiles)), len(own_reads) + events.unplaced_reads
+            longest_compile = max((last - first for first, last in own_compiles), default=0.0)
+            if own_copies:  # a copy queues behind the device's work, so only what it takes beyond that is its own
+                copies = union(own_copies, host_start, host_end)
+                device = union([(host_start, self._device_end), *executions], host_start, host_end)
+                copying += max(0.0, length(copies) - overlap(copies, device))
+        if waiting < 0:
+            waiting = 0.0
+        tracing = host_seconds - waiting - in_runtime
         if busy:
             self._device_end = cursor
             # The runtime does not time all of its waits. A thread that slept while the device worked was not tracing;
             # twice its CPU time leaves room for backward, which another thread traces.
-            tracing = min(tracing, max(2 * (span.cpu_seconds - compiling), seconds - busy - compiling, 0.0))
+            if tracing > (running := 2 * (span.cpu_seconds - compiling)):
+                tracing = min(tracing, max(running, seconds - busy - compiling))
+        if tracing < 0:
+            tracing = 0.0
         # The host's work that the device had already hidden by running late does not take this span's time.
         working = waiting + copying + tracing + compiling
         scale = seconds / working if working > seconds else 1.0
-        work = span.completes
-        tally = Tally(
-            *(
-                (work.steps, work.samples or 0, work.tokens or 0, work.samples is None, work.tokens is None)
-                if work
-                else (0,) * 5
-            ),
-            not entry.device_seen,
+        step, launches = span.step, span.launches
+        totals = Totals(
+            1 if step else 0,
+            (step.samples or 0) if step else 0,
+            (step.tokens or 0) if step else 0,
+            step is not None and step.samples is None,
+            step is not None and step.tokens is None,
+            not is_seen,
+            span.counters_were_reset,
             seconds,
             waiting * scale,
             copying * scale,
             tracing * scale,
             compiling * scale,
-            max(0.0, seconds - working),
+            seconds - working if seconds > working else 0.0,
             busy,
             reading,
-            max(counted.compiles, len(entry.compiles)),
-            len(executions) if self._launches_uncounted and len(executions) > counted.launches else counted.launches,
-            counted.barriers,
-            len(entry.reads) + entry.unplaced_reads,
-            counted.tensors,
-            min(span.cpu_seconds, span.end - span.start),
+            span.cpu_seconds if span.cpu_seconds < host_seconds else host_seconds,
+            compiles,
+            len(executions) if self._launches_uncounted and len(executions) > launches else launches,
+            span.barriers,
+            reads,
+            span.tensors,
         )
-        longest_compile = max([last - first for first, last in entry.compiles]) if entry.compiles else 0.0
-        return Piece(span, start, tally, longest_compile, longest)
+        return TimedSpan(span, start, totals, longest_compile, longest, busy > 0 and cursor <= host_end)
 
 
-def _host_parts(
-    entry: _Waiting, executions: list[Interval], device_end: float
-) -> tuple[float, float, float, float, float]:
-    """The host's seconds in input, copies, tracing and compiling, and in reads. The rest waited for the device."""
-    span = entry.span
-    start, end = span.start, span.end
-    seconds = end - start
-    waiting = 0.0
-    for first, last in span.fetches:
-        waiting += last - (first if first > start else start)
-    copying, compiling, reading = entry.copy_share * seconds, 0.0, 0.0
-    accounted = copying + entry.wait_share * seconds
-    if entry.compiles or entry.reads or entry.copies or entry.waits:
-        in_runtime = union((*entry.compiles, *entry.reads, *entry.copies, *entry.waits), start, end)
-        accounted += length(in_runtime)
-        waiting -= overlap(in_runtime, span.fetches)
-        compiling = length(union(entry.compiles, start, end)) if entry.compiles else 0.0
-        reading = length(union(entry.reads, start, end)) if entry.reads else 0.0
-        if entry.copies:
-            # A copy queues behind the device's work, so only what it takes beyond that is its own.
-            copies = union(entry.copies, start, end)
-            copying += length(copies) - overlap(copies, union([(start, device_end), *executions], start, end))
-    waiting = max(0.0, waiting)
-    return waiting, max(0.0, copying), max(0.0, seconds - waiting - accounted), compiling, reading
+def _are_negligible(timings: Timings, seconds: float) -> bool:
+    are_tiny = timings.seconds < _TINY_EVENT_SECONDS * timings.count
+    return timings.seconds < (_SMALL if are_tiny else _NEGLIGIBLE) * seconds
 
 
-def _spread_lost_reads(reads: Timings, entries: list[_Waiting]) -> None:
+def _events_at(placed: dict[int, _HostEvents], place: int) -> _HostEvents:
+    if place not in placed:
+        placed[place] = _HostEvents(([], [], [], []))
+    return placed[place]
+
+
+def _spread_lost_reads(reads: Timings, spans: Sequence[Span], placed: dict[int, _HostEvents]) -> None:
     """Reads that overflowed the runtime's buffer still count, in the spans that came before those it kept."""
     lost = reads.count - len(reads.intervals)
-    if lost and entries:
-        kept_from = reads.intervals[0][1] if reads.intervals else entries[-1].span.end
-        older = [entry for entry in entries if entry.span.start <= kept_from] or entries
-        each, extra = divmod(lost, len(older))
-        for index, entry in enumerate(older):
-            entry.unplaced_reads = each + (index < extra)
+    if lost and spans:
+        kept_from = reads.intervals[0][1] if reads.intervals else spans[-1].end
+        older = sum(span.start <= kept_from for span in spans) or len(spans)
+        each, extra = divmod(lost, older)
+        for place in range(older):
+            _events_at(placed, place).unplaced_reads = each + (place < extra)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from xla_callbacks.runtime.records import Interval
+from xla_callbacks.schema.records import Interval
 
 
 def union(intervals: Iterable[Interval], start: float, end: float) -> list[Interval]:

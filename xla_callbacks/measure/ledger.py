@@ -1,222 +1,266 @@
-"""Adds pieces of time up into steps, windows, epochs and evaluations, so that every second is in exactly one place."""
+"""Adds timed spans up into steps, windows, epochs and evaluations, so that every second is in exactly one place."""
 
-from collections import Counter, defaultdict, deque
-from dataclasses import dataclass, field
+import copy
+from collections import Counter
 
-from xla_callbacks.measure.records import EVAL, NOTHING, TRAIN, Piece, Step, Tally, Work, total
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from xla_callbacks.measure.device import TimedSpan
 from xla_callbacks.measure.warmup import Warmup
+from xla_callbacks.schema.names import Pause, Phase
+from xla_callbacks.schema.records import NOTHING, Notice, Step, Totals, added
+from xla_callbacks.schema.run import PauseEvent
+
+_MAX_EVENTS = 200
+_SHORTEST_LISTED_GAP_SECONDS = 0.1  # between two loops
 
 
-@dataclass(frozen=True)
-class Window:
+class WindowTotals(Struct, frozen=True):
+    """One window, and the run up to its end."""
+
     first_step: int
     last_step: int
-    axis: int
+    logger_step: int
     start_seconds: float
-    tally: Tally
-    steady: Tally
-    run: Tally  # all windows up to this one
-    run_steady: Tally | None  # None until warm-up is over
+    totals: Totals
+    steady: Totals
+    run: Totals
+    run_steady: Totals | None  # None until warm-up is over
     run_seconds: float  # with the pauses
 
 
-@dataclass(frozen=True)
-class Epoch:
+class EpochTotals(Struct, frozen=True):
     number: int
-    axis: int
-    tally: Tally
+    logger_step: int
+    totals: Totals
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    axis: int
-    tally: Tally
+class EvaluationTotals(Struct, frozen=True):
+    logger_step: int
+    totals: Totals
 
 
-@dataclass
-class Entries:
-    """What a batch of pieces has finished."""
+Period = WindowTotals | EpochTotals | EvaluationTotals
+
+
+class Measured(Struct):
+    """What a block of records has finished."""
 
     steps: list[Step] = field(default_factory=list)
-    closed: list[Window | Epoch | Evaluation] = field(default_factory=list)
+    periods: list[Period] = field(default_factory=list)
+    # What compiled in no step: in a pause, or after an evaluation's last batch.
+    other_compiles: list[tuple[Pause, Totals]] = field(default_factory=list)
+
+
+class PhaseAccount:
+    """The sums over the steps of one phase."""
+
+    def __init__(self, warmup_steps: int | None) -> None:
+        self.warmup = Warmup(warmup_steps)
+        self.totals = self.start_up = NOTHING
+        self.unsteady = NOTHING  # kept in place of the steady steps, which are many more
+        self.host_ops: Counter[str] = Counter()
+        self.start_up_host_ops: Counter[str] = Counter()
+        self.last: Step | None = None
+        self.unfinished: TimedSpan | None = None  # the running step's time before a pause or a skipped batch
+        self.follows: Pause | None = None
+        self._unsummed: list[Totals] = []
+
+    def copy(self) -> "PhaseAccount":
+        twin = copy.copy(self)
+        twin.warmup, twin._unsummed = copy.copy(self.warmup), []
+        return twin
+
+    @property
+    def steady(self) -> Totals | None:
+        steady = self.totals - self.unsteady
+        return steady if self.warmup.is_settled and steady.steps else None
+
+    def add(self, timed: TimedSpan) -> Step | None:
+        """The step that it completes, if it does."""
+        if self.unfinished:
+            timed, self.unfinished = _joined(self.unfinished, timed), None
+        if (step := timed.span.step) is None:
+            self.unfinished = timed
+            return None
+        self.last = step = replace(
+            step,
+            totals=timed.totals,
+            host_ops=timed.span.host_ops,
+            longest_compile=timed.longest_compile,
+            longest_execution=timed.longest_execution,
+            left_device_idle=timed.left_device_idle,
+            follows=self.follows,
+        )
+        self.follows = None
+        self._unsummed.append(step.totals)
+        if not self.warmup.is_steady(step):
+            self.unsteady += step.totals
+        if step.host_ops:
+            self.host_ops = self.host_ops + Counter(step.host_ops)
+        if self.warmup.is_starting:
+            self.start_up, self.start_up_host_ops = self.start_up + step.totals, self.host_ops
+        return step
+
+    def sum_up(self) -> Totals:
+        """Bring `totals` up to date. Adding many at once is several times as fast."""
+        if self._unsummed:
+            self.totals, self._unsummed = added((self.totals, *self._unsummed)), []
+        return self.totals
 
 
 class Ledger:
-    def __init__(self, *, window_steps: int, warmup_steps: int | None, first_label: int = 1) -> None:
-        self.warmup = Warmup(warmup_steps)
-        self.pauses: dict[str, float] = defaultdict(float)
-        self.events: deque[dict] = deque(maxlen=200)
-        self.evaluated = NOTHING
+    """The run's sums so far."""
+
+    def __init__(self, *, window_steps: int, warmup_steps: int | None, first_trainer_step: int) -> None:
+        self.training, self.evaluation = PhaseAccount(warmup_steps), PhaseAccount(None)
+        self.pauses = dict.fromkeys(Pause, 0.0)
+        self.events: tuple[PauseEvent, ...] = ()
+        self.evaluated = NOTHING  # whole evaluations, with the time around their batches
         self.evaluations = 0
-        self.host_ops: Counter[str] = Counter()
-        self.start_up = NOTHING
-        self.start_up_host_ops: Counter[str] = Counter()
-        self.first: Work | None = None
-        self.last: Work | None = None
-        self.training_over = False  # later evaluations are not part of its time
-        self._window_steps = window_steps
-        self._first_label = first_label
+        self._window_steps, self._first_trainer_step = window_steps, first_trainer_step
+        self._is_on_the_clock = False
         self._began: float | None = None
-        self._unfinished: dict[str, list[Piece]] = {TRAIN: [], EVAL: []}
-        self._closed = self._closed_steady = NOTHING
-        self._open: list[Tally] = []
-        self._open_steady: list[Tally] = []
-        self._open_from = (0, 0.0)
-        self._evaluating: list[Tally] = []
-        self._between_evaluations = True
-        self._epoch_ends: deque[int] = deque()
-        self._epochs, self._before_epoch = 0, NOTHING
+        self._window_from: tuple[int, float] | None = None  # the open window's first step, and its start
+        self._before_window = self._unsteady_before_window = self._before_epoch = self._before_evaluation = NOTHING
+        self._epochs = 0
+
+    def copy(self) -> "Ledger":
+        twin = copy.copy(self)
+        twin.training, twin.evaluation, twin.pauses = self.training.copy(), self.evaluation.copy(), dict(self.pauses)
+        return twin
 
     @property
-    def axis(self) -> int:
-        return self.last.axis if self.last else self._first_label - 1
+    def first_step(self) -> int | None:
+        return self._first_trainer_step if self.training.last else None
+
+    @property
+    def last_step(self) -> int | None:
+        return self.training.last.trainer_step if self.training.last else None
+
+    @property
+    def logger_step(self) -> int:
+        return self.training.last.logger_step if self.training.last else self._first_trainer_step - 1
 
     @property
     def next_window_end(self) -> int:
-        """The label of the step that will close the open window."""
-        done = self.last.label if self.last else self._first_label - 1
+        """The trainer's step that will close the open window."""
+        done = self.last_step or self._first_trainer_step - 1
         return (done // self._window_steps + 1) * self._window_steps
 
     @property
-    def trained(self) -> Tally:
-        return total((self._closed, *self._open))
-
-    @property
-    def steady(self) -> Tally | None:
-        steady = total((self._closed_steady, *self._open_steady))
-        return steady if self.warmup.settled and steady.steps else None
-
-    @property
     def seconds(self) -> float:
-        return self.trained.seconds + sum(self.pauses.values())
+        return self.training.totals.seconds + sum(self.pauses.values())
 
-    def begin_training(self, at: float) -> None:
-        """Start the clock: pauses before `at` do not count."""
-        self._began = at
+    def add(self, items: list[TimedSpan | Notice]) -> Measured:
+        measured, training, train = Measured(), self.training, Phase.TRAIN
+        for item in items:
+            if not isinstance(item, TimedSpan):
+                self._take_notice(item, measured)
+                continue
+            if self._began is None and self._is_on_the_clock:
+                self._began = item.start
+            if item.span.spent_on is not train:
+                self._add_pause(item, measured)
+                continue
+            start = training.unfinished.start if training.unfinished else item.start
+            if step := training.add(item):
+                measured.steps.append(step)
+                if self._window_from is None:
+                    self._window_from = step.trainer_step, start - (start if self._began is None else self._began)
+                # By the trainer's count, so that a resumed run's windows still end where the trainer logs.
+                if step.trainer_step % self._window_steps == 0:
+                    self._close_window(measured)
+        training.sum_up()
+        self.evaluation.sum_up()
+        return measured
 
-    def end_epoch_after(self, step_index: int) -> None:
-        self._epoch_ends.append(step_index)
-
-    def add(self, pieces: list[Piece]) -> Entries:
-        entries = Entries()
-        self._close_epochs(entries)
-        for piece in pieces:
-            span = piece.span
-            if span.kind != TRAIN:
-                self._add_pause("evaluation" if span.kind == EVAL else span.kind, piece)
-            if span.kind == EVAL:
-                self._add_evaluation(piece, entries)
-            elif span.completes:
-                self._add_training(piece, entries)
-            elif span.kind == TRAIN and self._on_the_clock(piece):
-                self._unfinished[TRAIN].append(piece)
-        # Keep the sums short when windows are long.
-        if len(self._open) > 64:
-            self._open, self._open_steady = [total(self._open)], [total(self._open_steady)]
-        if len(self._evaluating) > 64:
-            self._evaluating = [total(self._evaluating)]
-        return entries
-
-    def open_window(self) -> Window | None:
+    def open_window(self) -> WindowTotals | None:
         """The steps since the last whole window."""
-        if not self._open or self.last is None:
+        training, last = self.training, self.training.last
+        if self._window_from is None or last is None:
             return None
-        tally, steady = total(self._open), total(self._open_steady)
-        run, run_steady = self._closed.plus(tally), self._closed_steady.plus(steady)
-        first_step, start = self._open_from
-        settled = run_steady if self.warmup.settled and run_steady.steps else None
-        seconds = run.seconds + sum(self.pauses.values())
-        return Window(first_step, self.last.label, self.last.axis, start, tally, steady, run, settled, seconds)
-
-    def close_window(self) -> Window | None:
-        window = self.open_window()
-        if window:
-            self._closed, self._closed_steady = window.run, self._closed_steady.plus(window.steady)
-            self._open, self._open_steady = [], []
-        return window
-
-    def end_training(self) -> None:
-        """Time that led to no step, such as the gap before a last evaluation, becomes a pause."""
-        if leftover := sum(piece.tally.seconds for piece in self._unfinished[TRAIN]):
-            self.pauses["other"] += leftover
-        self._unfinished[TRAIN] = []
-        self.training_over = True
-
-    def _on_the_clock(self, piece: Piece) -> bool:
-        return self._began is not None and piece.span.end > self._began and not self.training_over
-
-    def _add_pause(self, kind: str, piece: Piece) -> None:
-        if self._began is None or not self._on_the_clock(piece):
-            return
-        seconds, step = piece.tally.seconds, self.last.label if self.last else None
-        self.pauses[kind] += seconds
-        if self.events and (self.events[-1]["kind"], self.events[-1]["step"]) == (kind, step):
-            self.events[-1]["seconds"] += seconds
-        else:
-            start = piece.start - self._began
-            self.events.append({"kind": kind, "step": step, "start_seconds": start, "seconds": seconds})
-
-    def _step(self, piece: Piece, work: Work) -> Step:
-        """The step that `piece` completes, with the earlier pieces that pauses have split off."""
-        span, earlier = piece.span, self._unfinished[piece.span.kind]
-        if not earlier:
-            longest = piece.longest_compile, piece.longest_execution
-            return Step(span.kind, work, piece.tally, span.host_ops, *longest, blind=span.counted is None)
-        pieces, self._unfinished[span.kind] = [*earlier, piece], []
-        return Step(
-            span.kind,
-            work,
-            total(each.tally for each in pieces),
-            sum((Counter(each.span.host_ops) for each in pieces), Counter()),
-            max(each.longest_compile for each in pieces),
-            max(each.longest_execution for each in pieces),
-            any(each.span.counted is None for each in pieces),
+        totals = training.totals - self._before_window
+        steady = totals - (training.unsteady - self._unsteady_before_window)
+        first_step, start = self._window_from
+        return WindowTotals(
+            first_step=first_step,
+            last_step=last.trainer_step,
+            logger_step=last.logger_step,
+            start_seconds=start,
+            totals=totals,
+            steady=steady if steady.steps else NOTHING,
+            run=training.totals,
+            run_steady=training.steady,
+            run_seconds=self.seconds,
         )
 
-    def _add_training(self, piece: Piece, entries: Entries) -> None:
-        work = piece.span.completes
-        assert work is not None
-        if not self._open:
-            start = (self._unfinished[TRAIN] or [piece])[0].start
-            self._began = start if self._began is None else self._began
-            self._open_from = work.first_label, max(0.0, start - self._began)
-        step = self._step(piece, work)
-        entries.steps.append(step)
-        self.first, self.last = self.first or work, work
-        self._open.append(step.tally)
-        if self.warmup.is_steady(step):
-            self._open_steady.append(step.tally)
-        if step.host_ops:
-            self.host_ops.update(step.host_ops)
-        if self.warmup.starting:
-            self.start_up = self.start_up.plus(step.tally)
-            self.start_up_host_ops.update(step.host_ops)
-        # By label, so that a resumed run's windows still end where the trainer logs.
-        if work.label % self._window_steps == 0 and (window := self.close_window()):
-            entries.closed.append(window)
-        if self._epoch_ends:
-            self._close_epochs(entries)
+    def _close_window(self, measured: Measured) -> None:
+        self.training.sum_up()
+        if window := self.open_window():
+            measured.periods.append(window)
+            self._before_window, self._unsteady_before_window = self.training.totals, self.training.unsteady
+            self._window_from = None
 
-    def _close_epochs(self, entries: Entries) -> None:
-        while self._epoch_ends and self._epoch_ends[0] <= (self.last.index if self.last else 0):
-            self._epoch_ends.popleft()
-            so_far = self.trained
-            tally, self._before_epoch = so_far.minus(self._before_epoch), so_far
-            if tally.steps:
+    def _take_notice(self, notice: Notice, measured: Measured) -> None:
+        if notice is Notice.TRAINING_BEGINS:
+            self._is_on_the_clock = True
+        elif notice is Notice.WINDOW_ENDS:
+            self._close_window(measured)
+        elif notice is Notice.EPOCH_ENDS:
+            totals, self._before_epoch = self.training.sum_up() - self._before_epoch, self.training.totals
+            if totals.steps:
                 self._epochs += 1
-                entries.closed.append(Epoch(self._epochs, self.axis, tally))
+                measured.periods.append(EpochTotals(self._epochs, self.logger_step, totals))
+        elif notice is Notice.EVALUATION_ENDS:
+            self._close_evaluation(measured)
+        elif notice is Notice.TRAINING_ENDS:
+            # Time that led to no step, such as a fetch that found the loader empty.
+            if timed := self.training.unfinished:
+                self.pauses[Pause.OTHER] += timed.totals.seconds
+                measured.other_compiles += [(Pause.OTHER, timed.totals)] * (timed.totals.compiles > 0)
+            self.training.unfinished, self._is_on_the_clock = None, False
+            self._close_window(measured)
 
-    def _add_evaluation(self, piece: Piece, entries: Entries) -> None:
-        span = piece.span
-        self._evaluating.append(piece.tally)
-        if span.completes:
-            entries.steps.append(step := self._step(piece, span.completes))
-            step.opens_evaluation, self._between_evaluations = self._between_evaluations, False
-        elif not span.ends_evaluation:
-            self._unfinished[EVAL].append(piece)
-        else:
-            tally, self._evaluating, self._unfinished[EVAL] = total(self._evaluating), [], []
-            self._between_evaluations = True
-            if tally.steps:
-                self.evaluated, self.evaluations = self.evaluated.plus(tally), self.evaluations + 1
-                entries.closed.append(Evaluation(self.axis, tally))
+    def _add_pause(self, timed: TimedSpan, measured: Measured) -> None:
+        spent_on, seconds = timed.span.spent_on, timed.totals.seconds
+        kind = Pause.EVALUATION if spent_on is Phase.EVAL else spent_on if isinstance(spent_on, Pause) else Pause.OTHER
+        if spent_on is Phase.EVAL and (step := self.evaluation.add(timed)):
+            measured.steps.append(step)
+        if not self._is_on_the_clock or self._began is None:
+            return
+        self.pauses[kind] += seconds
+        if kind is Pause.EVALUATION or (kind is Pause.SAVING and self.training.follows is None):
+            self.training.follows = kind
+        if timed.totals.compiles and spent_on is not Phase.EVAL:
+            measured.other_compiles.append((kind, timed.totals))
+        if self.events and (last := self.events[-1]).kind is kind and last.step == self.last_step:
+            self.events = (*self.events[:-1], replace(last, seconds=last.seconds + seconds))
+        elif spent_on is not None or seconds >= _SHORTEST_LISTED_GAP_SECONDS:
+            event = PauseEvent(kind, self.last_step, timed.start - self._began, seconds)
+            self.events = (*self.events[1 - _MAX_EVENTS :], event)
+
+    def _close_evaluation(self, measured: Measured) -> None:
+        account = self.evaluation
+        batches, self._before_evaluation = account.sum_up() - self._before_evaluation, account.totals
+        after_last_batch = account.unfinished.totals if account.unfinished else NOTHING
+        account.unfinished, account.follows = None, Pause.EVALUATION
+        if after_last_batch.compiles:
+            measured.other_compiles.append((Pause.EVALUATION, after_last_batch))
+        if batches.steps:
+            totals = batches + after_last_batch
+            self.evaluated, self.evaluations = self.evaluated + totals, self.evaluations + 1
+            measured.periods.append(EvaluationTotals(self.logger_step, totals))
+
+
+def _joined(earlier: TimedSpan, later: TimedSpan) -> TimedSpan:
+    host_ops = Counter(earlier.span.host_ops) + Counter(later.span.host_ops)
+    return TimedSpan(
+        replace(later.span, host_ops=host_ops),
+        earlier.start,
+        earlier.totals + later.totals,
+        max(earlier.longest_compile, later.longest_compile),
+        max(earlier.longest_execution, later.longest_execution),
+        later.left_device_idle,
+    )

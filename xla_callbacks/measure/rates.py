@@ -1,103 +1,145 @@
-"""Turns one rank's tallies into the job's figures: the logged keys, and the records of the run folder."""
+"""Turns one rank's totals into the job's figures: the logged keys, and the records of the run folder."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from xla_callbacks.base.format import UNITS, Document
+from msgspec import Struct
+from msgspec.structs import replace
+
 from xla_callbacks.measure.chips import peak_flops_per_device
-from xla_callbacks.measure.ledger import Epoch, Evaluation, Window
-from xla_callbacks.measure.records import Tally
-from xla_callbacks.runtime.records import Memory, Topology
+from xla_callbacks.measure.ledger import EpochTotals, Period, WindowTotals
+from xla_callbacks.schema.names import Unit
+from xla_callbacks.schema.records import Totals
+from xla_callbacks.schema.run import Epoch, Memory, StepTime, Throughput, Topology, Window
 
 
-@dataclass
-class Rates:
+class Flops(NamedTuple):
+    """What training on one sample or token takes."""
+
+    unit: Unit
+    each: float
+    is_estimated: bool = False
+
+
+class Rates(Struct, frozen=True):
+    """The job's counts and rates, for a job of this size."""
+
     topology: Topology
-    flops: tuple[str, float] | None = None  # a unit, and the FLOPs to train on one
+    flops: Flops | None = None
 
-    def count(self, tally: Tally, unit: str) -> int | None:
-        count = tally.counted(unit)
+    def count(self, totals: Totals, unit: Unit) -> int | None:
+        count = totals.count(unit)
         return None if count is None else count * self._scale(unit)
 
-    def rate(self, tally: Tally | None, unit: str) -> float | None:
-        return tally.rate(unit, self._scale(unit)) if tally else None
+    def rate(self, totals: Totals | None, unit: Unit) -> float | None:
+        rate = totals.rate(unit) if totals else None
+        return None if rate is None else rate * self._scale(unit)
 
-    def per_device(self, tally: Tally | None) -> float | None:
-        rate = self.rate(tally, "samples")
+    def per_device(self, totals: Totals | None) -> float | None:
+        rate = self.rate(totals, Unit.SAMPLES)
         return None if rate is None else rate / self.topology.devices
 
-    def mfu(self, tally: Tally | None) -> float | None:
-        peak = peak_flops_per_device(self.topology.device_kind)
-        if peak is None or self.flops is None or (rate := self.rate(tally, self.flops[0])) is None:
+    def mfu(self, totals: Totals | None) -> float | None:
+        peak = self.flops and peak_flops_per_device(self.topology.device_kind)
+        if not (peak and self.flops) or (rate := self.rate(totals, self.flops.unit)) is None:
             return None
-        return rate * self.flops[1] / (peak * self.topology.devices)
+        return rate * self.flops.each / (peak * self.topology.devices)
 
-    def of_run(self, run: Tally, seconds: float, steady: Tally | None) -> dict[str, float | None]:
-        covered = {"global": run._replace(seconds=seconds), "steady": steady}
-        return {f"{name}_{unit}_per_second": self.rate(covered[name], unit) for name in covered for unit in UNITS}
+    def throughput(self, run: Totals, seconds: float, steady: Totals | None) -> Throughput:
+        """`seconds` is the whole run's, with its pauses."""
+        whole = replace(run, seconds=seconds)
+        return Throughput(
+            global_samples_per_second=self.rate(whole, Unit.SAMPLES),
+            global_tokens_per_second=self.rate(whole, Unit.TOKENS),
+            global_steps_per_second=self.rate(whole, Unit.STEPS),
+            steady_samples_per_second=self.rate(steady, Unit.SAMPLES),
+            steady_tokens_per_second=self.rate(steady, Unit.TOKENS),
+            steady_steps_per_second=self.rate(steady, Unit.STEPS),
+            steady_samples_per_second_per_device=self.per_device(steady),
+            mfu=self.mfu(steady),
+        )
 
-    def metrics(self, closed: Window | Epoch | Evaluation, memory: Memory) -> dict[str, float]:
+    def metrics(self, period: Period, memory: Memory) -> dict[str, float]:
         """What the trainer's logger gets. A figure that is unknown is left out."""
-        if isinstance(closed, Window):
-            figures = self._window_figures(closed, memory)
+        if isinstance(period, WindowTotals):
+            figures = self._window_figures(period, memory)
         else:
-            name = "epoch" if isinstance(closed, Epoch) else "eval"
-            figures = {f"{name}_samples_per_second": self.rate(closed.tally, "samples")}
-        return {f"xla/{key}": value for key, value in figures.items() if value is not None}
+            name = "epoch" if isinstance(period, EpochTotals) else "eval"
+            figures = {f"xla/{name}_samples_per_second": self.rate(period.totals, Unit.SAMPLES)}
+        return {key: value for key, value in figures.items() if value is not None}
 
-    def _window_figures(self, window: Window, memory: Memory) -> dict[str, float | None]:
-        tally = window.tally
-        figures = {f"{unit}_per_second": self.rate(tally, unit) for unit in UNITS}
-        figures |= self.of_run(window.run, window.run_seconds, window.run_steady)
-        figures["samples_per_second_per_device"] = self.per_device(tally)
-        figures["step_seconds"] = tally.seconds / tally.steps
-        figures["mfu"] = self.mfu(tally)
-        if (parts := tally.parts) and tally.seconds > 0:
-            figures |= {f"time/{part}_fraction": seconds / tally.seconds for part, seconds in parts.items()}
-            figures |= {"compiles": tally.compiles, "device_reads": tally.reads}
-            if tally.busy_seconds is not None:
-                figures["device_busy_fraction"] = min(1.0, tally.busy / tally.seconds)
-        figures |= {f"memory/{name}": getattr(memory, name) for name in ("used_bytes", "peak_bytes", "limit_bytes")}
-        return figures
-
-    def window_record(self, window: Window, memory: Memory) -> Document:
-        tally, steady = window.tally, window.steady
-        return {
-            "first_step": window.first_step,
-            "last_step": window.last_step,
-            **self.counts(tally),
-            "start_seconds": window.start_seconds,
-            "samples_per_second": self.rate(tally, "samples"),
-            **time_record(tally),
-            "compiles": tally.compiles if tally.on_device else None,
-            "executions": tally.executions if tally.on_device else None,
-            "device_reads": tally.reads if tally.on_device else None,
-            "steady_steps": steady.steps,
-            "steady_seconds": steady.seconds,
-            "steady_samples": self.count(steady, "samples"),
-            "memory": memory._asdict(),
+    def _window_figures(self, window: WindowTotals, memory: Memory) -> dict[str, float | None]:
+        totals, run = window.totals, self.throughput(window.run, window.run_seconds, window.run_steady)
+        figures = {
+            "xla/samples_per_second": self.rate(totals, Unit.SAMPLES),
+            "xla/tokens_per_second": self.rate(totals, Unit.TOKENS),
+            "xla/steps_per_second": self.rate(totals, Unit.STEPS),
+            "xla/global_samples_per_second": run.global_samples_per_second,
+            "xla/global_tokens_per_second": run.global_tokens_per_second,
+            "xla/global_steps_per_second": run.global_steps_per_second,
+            "xla/steady_samples_per_second": run.steady_samples_per_second,
+            "xla/steady_tokens_per_second": run.steady_tokens_per_second,
+            "xla/steady_steps_per_second": run.steady_steps_per_second,
+            "xla/samples_per_second_per_device": self.per_device(totals),
+            "xla/step_seconds": totals.seconds / totals.steps,
+            "xla/mfu": self.mfu(totals),
+        }
+        if (parts := totals.parts) and totals.seconds > 0:
+            figures |= {f"xla/time/{part}_fraction": seconds / totals.seconds for part, seconds in parts.items()}
+            figures |= {"xla/compiles": totals.compiles, "xla/device_reads": totals.reads}
+            if totals.busy_seconds is not None:
+                figures["xla/device_busy_fraction"] = min(1.0, totals.busy / totals.seconds)
+        return figures | {
+            "xla/memory/used_bytes": memory.used_bytes,
+            "xla/memory/peak_bytes": memory.peak_bytes,
+            "xla/memory/limit_bytes": memory.limit_bytes,
         }
 
-    def epoch_record(self, epoch: Epoch) -> Document:
-        return {"epoch": epoch.number, "steps": epoch.tally.steps, **self.speed(epoch.tally)}
+    def window(self, window: WindowTotals, memory: Memory) -> Window:
+        totals, steady, on_device = window.totals, window.steady, window.totals.on_device
+        return Window(
+            first_step=window.first_step,
+            last_step=window.last_step,
+            steps=totals.steps,
+            samples=self.count(totals, Unit.SAMPLES),
+            tokens=self.count(totals, Unit.TOKENS),
+            rank_samples=totals.count(Unit.SAMPLES),
+            rank_tokens=totals.count(Unit.TOKENS),
+            start_seconds=window.start_seconds,
+            seconds=totals.seconds,
+            samples_per_second=self.rate(totals, Unit.SAMPLES),
+            parts=totals.parts,
+            input_seconds=totals.input,
+            device_busy_seconds=totals.busy_seconds,
+            cpu_seconds=totals.cpu,
+            compiles=totals.compiles if on_device else None,
+            executions=totals.executions if on_device else None,
+            device_reads=totals.reads if on_device else None,
+            steady_steps=steady.steps,
+            steady_seconds=steady.seconds,
+            steady_samples=self.count(steady, Unit.SAMPLES),
+            memory=memory,
+        )
 
-    def speed(self, tally: Tally) -> Document:
-        rate = self.rate(tally, "samples")
-        return {"samples": self.count(tally, "samples"), "seconds": tally.seconds, "samples_per_second": rate}
+    def epoch(self, epoch: EpochTotals) -> Epoch:
+        totals = epoch.totals
+        return Epoch(
+            epoch=epoch.number,
+            steps=totals.steps,
+            samples=self.count(totals, Unit.SAMPLES),
+            seconds=totals.seconds,
+            samples_per_second=self.rate(totals, Unit.SAMPLES),
+        )
 
-    def counts(self, tally: Tally) -> Document:
-        of_job = {unit: self.count(tally, unit) for unit in ("samples", "tokens")}
-        return of_job | {f"rank_{unit}": tally.counted(unit) for unit in of_job}
-
-    def _scale(self, unit: str) -> int:
-        return 1 if unit == "steps" else self.topology.data_parallel_size
+    def _scale(self, unit: Unit) -> int:
+        return 1 if unit is Unit.STEPS else self.topology.data_parallel_size
 
 
-def time_record(tally: Tally) -> Document:
-    return {
-        "steps": tally.steps,
-        "seconds": tally.seconds,
-        "parts": tally.parts,
-        "input_seconds": tally.input,
-        "device_busy_seconds": tally.busy_seconds,
-        "cpu_seconds": tally.cpu,
-    }
+def step_time(totals: Totals) -> StepTime:
+    return StepTime(
+        steps=totals.steps,
+        seconds=totals.seconds,
+        parts=totals.parts,
+        input_seconds=totals.input,
+        device_busy_seconds=totals.busy_seconds,
+        cpu_seconds=totals.cpu,
+    )

@@ -1,126 +1,168 @@
-"""Records the calls that build a step's graph, and finds where two steps differ."""
+"""Compares the graphs of steps, and finds the line at which they first differ."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+import re
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
 
-from xla_callbacks.probes.stacks import Stack, split
+from xla_callbacks.probes import source
+from xla_callbacks.probes.layers import LayerCalls, layers_that_differ
+from xla_callbacks.probes.stacks import Stack
+from xla_callbacks.runtime.protocol import Instruction
 
-_MAX_ITEMS = 16
-# A number given to one of these reaches the device as data, so a new value needs no new graph.
-_ARITHMETIC = frozenset(
-    [prefix + op for op in ("add", "sub", "mul", "div", "truediv", "floordiv") for prefix in ("", "r", "i")]
-    + ["addcmul", "addcdiv", "lerp", "eq", "ne", "lt", "le", "gt", "ge", "tensor"]
-)
-
-
-class Operation(NamedTuple):
-    name: str
-    shapes: tuple  # of the tensors that go in
-    constants: tuple  # whole numbers, slices, flags and names
-    numbers: tuple  # values that mostly reach the device as data
-    result: tuple
-    stack: Stack
+_INPUTS = ("parameter", "constant")
+_WRITES_INTO_A_VIEW = re.compile(r"update_slice|unselect|.*_scatter|.*_view_update")
+_SLICES = ("select", "generic_slice", "slice")
+_NUMBER = re.compile(r"-?\d+(?:\.\d+)?(?:e[-+]?\d+)?")
 
 
-class Difference(NamedTuple):
-    place: int  # how many calls the steps have in common before it
-    stack: Stack
-    what: str
-    is_certain: bool = True  # not just another float, which may reach the device as data
+class ChangeKind(Enum):
+    VALUE = auto()  # a Python number that is compiled in
+    SHAPE = auto()
+    CODE = auto()  # other ops run
+    LAYERS = auto()  # other modules run
+    WIRING = auto()  # the same ops get other tensors
+    EQUAL_NUMBERS = auto()  # Python numbers share one input while they are equal
 
 
-class Comparison:
-    """Compares each step with earlier ones, and keeps the difference between the two that are most alike.
+class GraphChange(NamedTuple):
+    """The first difference between the graphs of two steps."""
 
-    Other pairs may also differ in their bucket, or in a harmless branch.
-    """
+    kind: ChangeKind
+    stack: Stack  # empty if it lies in the backward pass
+    op: str
+    before: str = ""
+    after: str = ""
+    layers: tuple[str, ...] = ()
+
+
+@dataclass
+class StepGraphs:
+    """What a probe saw of one step."""
+
+    batch: Hashable = None  # its shapes
+    compiled: bool = False
+    graphs: dict[Hashable, list[Instruction]] = field(default_factory=dict)  # by where in the step each was pending
+    stacks: list[Stack] = field(default_factory=list)  # of the lines that made tensors, in order
+    layers: LayerCalls = field(default_factory=dict)
+
+
+class GraphComparison:
+    """Compares each step with earlier ones of the same batch shape, and keeps the most telling difference."""
 
     def __init__(self) -> None:
-        self.closest: Difference | None = None
+        self.change: GraphChange | None = None
         self.confirmations = 0  # steps that compiled, and differ from an earlier one that did
-        self._rank = (False, False, -1)
-        self._earlier: list[tuple[list[Operation], bool]] = []
+        self.steps_alike = 0  # steps that compiled, although their graphs were those of an earlier one
+        self._rank = (False, False, False)
+        self._earlier: list[StepGraphs] = []
 
-    def add(self, operations: list[Operation], *, compiled: bool) -> None:
-        confirmed = False
-        for earlier, also_compiled in self._earlier:
-            difference = first_difference(earlier, operations) if compiled or also_compiled else None
-            if difference is not None and (compiled or difference.is_certain):
-                confirmed |= compiled and also_compiled
-                if (rank := (compiled and also_compiled, difference.is_certain, difference.place)) > self._rank:
-                    self.closest, self._rank = difference, rank
-        self.confirmations += confirmed
-        self._earlier.append((operations, compiled))
+    def add(self, step: StepGraphs) -> None:
+        peers = [each for each in self._earlier if each.batch == step.batch and (step.compiled or each.compiled)]
+        changes = [(earlier, first_change(earlier, step)) for earlier in peers]
+        for earlier, change in changes:
+            # A difference of code may be a harmless branch, such as for logging, beside the one that keeps compiling.
+            if change is not None:
+                rank = (step.compiled and earlier.compiled, bool(change.stack), change.kind is not ChangeKind.CODE)
+                self._keep(change, rank)
+        self.confirmations += step.compiled and any(change and earlier.compiled for earlier, change in changes)
+        self.steps_alike += step.compiled and any(change is None for _, change in changes)
+        self._earlier.append(step)
+
+    def _keep(self, change: GraphChange, rank: tuple[bool, bool, bool]) -> None:
+        if self.change is None or rank > self._rank:
+            self.change, self._rank = change, rank
+        elif change.kind is self.change.kind is ChangeKind.LAYERS:
+            self.change = self.change._replace(layers=tuple(sorted({*self.change.layers, *change.layers})))
 
     def trim(self) -> None:
         """Keep only what a later probe needs: one step that compiled, while a second is still missing."""
-        self._earlier = [] if self.confirmations else [step for step in self._earlier if step[1]][-1:]
+        self._earlier = [] if self.confirmations else [step for step in self._earlier if step.compiled][-1:]
 
 
-def describe(name: str, args: Sequence[Any], result: Any, stack: Stack, is_tensor: Callable[[Any], bool]) -> Operation:
-    shapes, constants, numbers = [], [], []
-    is_arithmetic = name.strip("_") in _ARITHMETIC
-    for value in leaves(args):
-        if is_tensor(value):
-            shapes.append(_shape(value))
-        elif isinstance(value, float) or (is_arithmetic and type(value) is int):
-            numbers.append(value)
-        elif isinstance(value, slice):
-            constants.append(
-                ":".join("" if not isinstance(end, int) else str(end) for end in (value.start, value.stop))
-            )
-        elif isinstance(value, int | str) or hasattr(type(value), "__index__"):
-            constants.append(str(value)[:40])
-    results = tuple(_shape(value) for value in leaves((result,)) if is_tensor(value))
-    return Operation(name, tuple(shapes), tuple(constants), tuple(numbers), results, stack)
+def first_change(before: StepGraphs, after: StepGraphs) -> GraphChange | None:
+    for where, new in after.graphs.items():
+        old = before.graphs.get(where, new)
+        if (place := _first_place_apart(old, new)) is not None:
+            if differing := layers_that_differ(before.layers, after.layers):
+                return GraphChange(ChangeKind.LAYERS, next(iter(differing.values())), "", layers=tuple(differing))
+            return _describe(_Side(old, before.stacks), _Side(new, after.stacks), place)
+    return None
 
 
-def leaves(values: Sequence[Any], depth: int = 2) -> Iterator[Any]:
-    for value in values:
-        if isinstance(value, list | tuple) and depth:
-            if len(value) > _MAX_ITEMS:
-                yield f"{len(value)} items"
-            yield from leaves(value[:_MAX_ITEMS], depth - 1)
-        else:
-            yield value
+def _first_place_apart(old: Sequence[Instruction], new: Sequence[Instruction]) -> int | None:
+    """Each instruction comes after its operands, so the first that differs is a cause and no consequence."""
+    return next((place for place, (a, b) in enumerate(zip(old, new, strict=False)) if a[:4] != b[:4]), None)
 
 
-def _shape(tensor: Any) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+class _Side(NamedTuple):
+    """One of two graphs, with the stacks of its step."""
+
+    graph: Sequence[Instruction]
+    stacks: Sequence[Stack]
+
+    def ops(self) -> Counter[tuple[str, str, int]]:
+        return Counter(_origin(each) for each in self.graph if each.opcode not in (*_INPUTS, "tuple"))
+
+    def user_of(self, place: int) -> int:
+        """An input means nothing to a reader. The op that takes it does."""
+        if self.graph[place].opcode not in _INPUTS:
+            return place
+        later = range(place + 1, len(self.graph))
+        return next((each for each in later if place in self.graph[each].operands), place)
+
+    def has_number_at(self, place: int) -> bool:
+        places = (place, *self.graph[place].operands)
+        return any(self.graph[each].opcode == "parameter" and self.graph[each].shape.endswith("[]") for each in places)
+
+    def change(self, kind: ChangeKind, place: int, before: str = "", after: str = "") -> GraphChange:
+        place = self.user_of(place)
+        op, position = self.graph[place].op, self._position_of(place)
+        if position is None:
+            return GraphChange(kind, (), op, before, after)
+        if _WRITES_INTO_A_VIEW.fullmatch(op):  # it only enters the graph at the tensor's next use
+            backwards = (self.stacks[position - back] for back in range(len(self.stacks)))
+            stack = next((stack for stack in backwards if source.assigns_by_index(stack[0])), self.stacks[position])
+            return GraphChange(kind, stack, "assignment by index", before, after)
+        return GraphChange(kind, self.stacks[position], "indexing" if op in _SLICES else op, before, after)
+
+    def _position_of(self, place: int) -> int | None:
+        """Which stack made it. A graph knows only the innermost line, so take its first run after the operands'."""
+        runs: dict[tuple[str, int], list[int]] = defaultdict(list)
+        for position, stack in enumerate(self.stacks):
+            runs[stack[0].file, stack[0].line].append(position)
+        positions: list[int] = []
+        for instruction in self.graph[: place + 1]:
+            earliest = max((positions[operand] for operand in instruction.operands), default=0)
+            own = runs.get((instruction.file, instruction.line)) if instruction.operands else None
+            positions.append(own[min(bisect_left(own, earliest), len(own) - 1)] if own else earliest)
+        own = runs.get((self.graph[place].file, self.graph[place].line))
+        return None if not own else positions[place] if positions[place] in own else own[0]
 
 
-def first_difference(before: Sequence[Operation], after: Sequence[Operation]) -> Difference | None:
-    """The first call that makes the graphs differ; failing that, the first with another number."""
-    suspect = None
-    for place, (old, new) in enumerate(zip(before, after, strict=False)):
-        name = _spelt(new.name)
-        if old.name != new.name or split(old.stack)[1] != split(new.stack)[1]:
-            # The step with more calls is the one that took the extra branch, or went round a loop again.
-            extra, usual = (new, old) if len(after) >= len(before) else (old, new)
-            what = f"{_spelt(extra.name)} runs where another step runs {_spelt(usual.name)}"
-            return Difference(place, extra.stack, what)
-        if old.shapes != new.shapes:
-            return Difference(place, new.stack, f"{name} gets {_change(old.shapes, new.shapes, 'tensors')}")
-        if old.constants != new.constants:
-            return Difference(place, new.stack, f"{name} gets the Python value {_change(old.constants, new.constants)}")
-        if old.result != new.result:
-            return Difference(place, new.stack, f"{name} returns {_change(old.result, new.result, 'tensors')}")
-        if suspect is None and old.numbers != new.numbers and new.name.strip("_") not in _ARITHMETIC:
-            what = f"{name} gets the Python value {_change(old.numbers, new.numbers)}"
-            suspect = Difference(place, new.stack, what, is_certain=False)
-    if len(before) != len(after):
-        place = min(len(before), len(after))
-        extra = max(before, after, key=len)[place]
-        return Difference(place, extra.stack, f"{_spelt(extra.name)} runs in some steps only")
-    return suspect
+def _origin(instruction: Instruction) -> tuple[str, str, int]:
+    return instruction.op, instruction.file, instruction.line
 
 
-def _change(old: tuple, new: tuple, plural: str = "values") -> str:
-    if len(old) != len(new):
-        return f"{len(old)} {plural}, then {len(new)}"
-    first, second = next((a, b) for a, b in zip(old, new, strict=True) if a != b)
-    return f"{first}, then {second}"
-
-
-def _spelt(name: str) -> str:
-    return {"__getitem__": "indexing", "__setitem__": "assignment by index"}.get(name, name.strip("_"))
+def _describe(old: _Side, new: _Side, place: int) -> GraphChange:
+    was, now = old.graph[place], new.graph[place]
+    old_ops, new_ops = old.ops(), new.ops()
+    same_op = _origin(old.graph[old.user_of(place)]) == _origin(new.graph[new.user_of(place)])
+    if same_op and was.opcode == now.opcode and was.operands == now.operands:
+        if was.constants == now.constants:
+            return new.change(ChangeKind.SHAPE, place, was.shape, now.shape)
+        pairs = zip(_NUMBER.findall(was.constants), _NUMBER.findall(now.constants), strict=False)
+        return new.change(ChangeKind.VALUE, place, *next(((a, b) for a, b in pairs if a != b), ("", "")))
+    if old_ops == new_ops:
+        is_a_number = old.has_number_at(place) or new.has_number_at(place)
+        side = old if was.opcode == "parameter" else new
+        return side.change(ChangeKind.EQUAL_NUMBERS if is_a_number else ChangeKind.WIRING, place)
+    if same_op and old_ops.keys() == new_ops.keys() and _origin(was) in (old_ops - new_ops) + (new_ops - old_ops):
+        return new.change(ChangeKind.VALUE, place)  # one op is lowered in another way
+    side, extra = (new, new_ops - old_ops) if new_ops - old_ops else (old, old_ops - new_ops)
+    places = [each for each, instruction in enumerate(side.graph) if _origin(instruction) in extra]
+    located = [each for each in places if side.graph[each].file] or places
+    return side.change(ChangeKind.CODE, next((each for each in located if each >= place), located[0]))

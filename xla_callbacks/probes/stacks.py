@@ -7,7 +7,7 @@ import sysconfig
 from types import FrameType
 from typing import NamedTuple
 
-from xla_callbacks.base.findings import Frame, Site
+from xla_callbacks.schema.findings import Frame, Site
 
 # Libraries even when they are installed from a clone.
 _LIBRARIES = frozenset(
@@ -31,10 +31,13 @@ _MAX_DEPTH = 200
 
 
 class Call(NamedTuple):
+    """One frame of a stack."""
+
     module: str
     function: str
     file: str
     line: int
+    owner: str = ""  # the class of a method, where Python knows it
 
     @property
     def package(self) -> str:
@@ -44,14 +47,19 @@ class Call(NamedTuple):
 Stack = tuple[Call, ...]  # innermost first
 
 
-def capture(frame: FrameType | None) -> Stack:
-    """Plain names and numbers, which keep no frame or tensor alive."""
+def is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("xla_callbacks.")
+
+
+def capture(frame: FrameType | None, line: int | None = None) -> Stack:
+    """Plain names and numbers, which keep no frame or tensor alive. `line` stands for that of `frame` itself."""
     calls: list[Call] = []
     while frame is not None and len(calls) < _MAX_DEPTH:
         module, code = frame.f_globals.get("__name__") or "", frame.f_code
-        if not module.startswith(("xla_callbacks.", "torch.overrides")):
-            calls.append(Call(module, code.co_name, code.co_filename, frame.f_lineno or code.co_firstlineno))
-        frame = frame.f_back
+        if not module.startswith("xla_callbacks."):
+            owner = getattr(code, "co_qualname", "").rpartition(".")[0]
+            calls.append(Call(module, code.co_name, code.co_filename, line or frame.f_lineno or 0, owner))
+        frame, line = frame.f_back, None
     return tuple(calls)
 
 
@@ -74,13 +82,22 @@ def split(stack: Stack) -> tuple[Stack, Call | None]:
 
 
 def library_function(stack: Stack) -> str | None:
-    """The library function that did it. torch itself is only named when the user called it directly."""
-    inside, _ = split(stack)
-    inside = tuple(call for call in inside if not call.function.startswith("<"))
+    """The public library function that did it: the innermost above torch, else the one of torch's that was called."""
+    inside = [call for call in split(stack)[0] if not _is_plumbing(call)]
     above_torch = [call for call in inside if call.package != "torch" or call.module.startswith("torch.optim.")]
-    call = above_torch[0] if above_torch else inside[-1] if inside else None
-    is_plumbing = call is not None and call.module.startswith("torch._") and call.function != "backward"
-    return f"{call.module}.{call.function}" if call and not is_plumbing else None
+    calls = above_torch or inside[::-1]
+    call = next((call for call in calls if _is_public(call)), calls[0] if calls else None)
+    return ".".join(filter(None, (call.module, call.owner, call.function))).removesuffix(".__init__") if call else None
+
+
+def _is_plumbing(call: Call) -> bool:
+    """Wrappers, and the ways in which torch turns a tensor into text or a number."""
+    is_private_to_torch = call.module.startswith(("torch._", "torch.utils._", "torch.nn.modules.module"))
+    return "<" in call.function + call.owner or (is_private_to_torch and call.function != "backward")
+
+
+def _is_public(call: Call) -> bool:
+    return not call.function.startswith("_") or call.function.endswith("__")
 
 
 def frames(stack: Stack) -> tuple[Frame, ...]:
@@ -91,5 +108,5 @@ def site(stack: Stack, count: int | None, library: str | None) -> Site | None:
     _, user = split(stack)
     if user is None:
         return None
-    source = linecache.getline(user.file, user.line).strip()[:300] or None
+    source = linecache.getline(user.file, user.line).strip() or None
     return Site(user.file, user.line, user.function, source, count, library, frames(stack))

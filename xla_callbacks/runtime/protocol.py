@@ -1,9 +1,61 @@
 """What the rest of the package may ask of a runtime."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from enum import Enum, Flag, auto
+from types import CodeType
+from typing import Any, NamedTuple, Protocol
 
-from xla_callbacks.runtime.records import Activity, Counters, Interruptions, Memory, Topology
+from xla_callbacks.schema.records import Counters, DeviceEvents, RawCounters
+from xla_callbacks.schema.run import Memory, Topology
+
+
+class Observable(Flag):
+    """What a runtime can tell. A rule runs only where its evidence exists."""
+
+    NOTHING = 0
+    COMPILES = auto()
+    READS = auto()
+    FALLBACKS = auto()  # ops that ran on the host
+    DEVICE_TIME = auto()
+    BARRIERS = auto()  # graphs are built lazily, and a barrier launches them
+    LINES = auto()  # a probe can tell which line read, fell back or changed the graph
+
+
+class Landmark(Enum):
+    """A function of the framework that a probe looks out for."""
+
+    BARRIER = auto()
+    BARRIER_CALLBACKS = auto()
+    WAIT = auto()
+    BACKWARD = auto()
+    MODULE_CALL = auto()
+
+
+class Placement(NamedTuple):
+    """The job, and this thread's place in it."""
+
+    topology: Topology = Topology()
+    rank: int = 0
+    is_first_thread: bool = True  # of its process
+
+
+class ReadTotals(NamedTuple):
+    """The copies from the device so far."""
+
+    reads: int = 0
+    bytes: int = 0
+
+
+class Instruction(NamedTuple):
+    """One node of a graph that is about to be compiled."""
+
+    opcode: str
+    shape: str
+    operands: tuple[int, ...]  # the places of earlier instructions
+    constants: str  # its literal and its attributes
+    op: str  # the PyTorch op that it comes from
+    file: str  # of the innermost Python frame; empty in the backward pass
+    line: int
 
 
 class Marker(Protocol):
@@ -24,60 +76,42 @@ class Runtime:
     No method may launch, compile or read anything, or start a runtime that is not running yet.
     """
 
-    running = False
-    step_closure_function: str | None = None  # on the stack while a step closure runs
+    # Any device
 
-    def counters(self) -> Counters:
+    def is_started(self) -> bool:
+        return False
+
+    def observable(self) -> Observable:
+        return Observable.NOTHING
+
+    def counters(self) -> RawCounters:
+        """In the order of `Counters`. It runs between any two steps."""
         return Counters()
 
-    def barriers(self) -> int:
-        """`counters().barriers` alone, at a fraction of the cost."""
+    def events(self) -> DeviceEvents:
+        """What has finished since the last call. It never waits."""
+        return DeviceEvents()
+
+    def why_device_time_is_unknown(self) -> str:
+        return "nothing ran on XLA"
+
+    def cache_loads(self) -> int:
+        """How many of the compiles so far were loads from a cache on disk."""
         return 0
 
-    def counters_were_cleared(self) -> bool:
-        """Whether anybody has reset the counters since the process began."""
+    def is_compiling(self) -> bool:
+        """Any thread may ask."""
         return False
 
-    def host_ops(self) -> dict[str, int]:
-        """Calls so far of each op that ran on the host because the runtime has no lowering for it."""
-        return {}
-
-    def activity(self) -> Activity:
-        return Activity(device_unseen="nothing ran on XLA")
-
-    def interruptions(self, since: float) -> Interruptions:
-        return Interruptions()
-
-    def last_execution_seconds(self) -> float:
-        """How long the device worked on the graph that it finished last."""
-        return 0.0
-
-    def compiling(self) -> bool:
-        """Whether a compile is under way. Any thread may ask."""
-        return False
-
-    def finished_graphs(self) -> int:
-        """How many executions have ended. Any thread may ask."""
+    def finished_executions(self) -> int:
+        """Any thread may ask."""
         return 0
-
-    def is_eager(self) -> bool:
-        return False
-
-    def after_barrier(self, callback: Callable[[], None]) -> None:
-        """Call `callback` once, right after this thread's next barrier."""
-
-    def forget(self, callback: Callable[[], None]) -> None:
-        """Take back `after_barrier`."""
 
     def wait_for_device(self) -> None:
-        """Block until queued work is done."""
+        """Block until queued work is done. An error of that work is raised as the user's."""
 
     def on_device(self, value: object) -> bool:
         return False
-
-    def inner_loader(self, loader: object) -> object | None:
-        """The loader that `loader` wraps, if it is the runtime's background device loader."""
-        return None
 
     def memory(self) -> Memory:
         return Memory()
@@ -86,15 +120,23 @@ class Runtime:
         """How often the runtime has had to free memory, by the way in which it did."""
         return {}
 
-    def topology(self) -> Topology:
-        return Topology()
+    def placement(self) -> Placement:
+        return Placement()
+
+    def inner_loader(self, loader: object) -> object | None:
+        """The loader that `loader` wraps, if it is the runtime's own, which copies batches in the background."""
+        return None
+
+    def expect_background_copies(self) -> None:
+        """From now on another thread copies batches, which is no part of a step."""
+
+    # Traces
 
     def start_trace(self, give_way: Callable[[], None]) -> None:
         """Open the process's one trace. `give_way` must stop it: it is called when the user starts their own."""
         raise TraceRefused("nothing ran on XLA")
 
     def stop_trace(self) -> bytes:
-        """The trace as a serialised XSpace."""
         raise NotImplementedError
 
     def mark(self, name: str, **stats: Any) -> Marker | None:
@@ -104,3 +146,44 @@ class Runtime:
     def start_server(self, port: int) -> object | None:
         """Start the profiler server, which runs for as long as the result is kept."""
         return None
+
+    # With `Observable.BARRIERS` and `Observable.FALLBACKS`
+
+    def after_barrier(self, callback: Callable[[], None]) -> bool:
+        """Call `callback` once, right after this thread's next barrier. Returns False if there will be none."""
+        return False
+
+    def forget(self, callback: Callable[[], None]) -> None:
+        """Take back `after_barrier`."""
+
+    def host_ops(self) -> dict[str, int]:
+        """Calls so far of each op that ran on the host because the runtime has no lowering for it."""
+        return {}
+
+    # With `Observable.LINES`
+
+    def landmarks(self) -> dict[CodeType, Landmark]:
+        return {}
+
+    def copies(self) -> int:
+        """A cheap count that moves with every copy to or from the device."""
+        return 0
+
+    def read_totals(self) -> ReadTotals:
+        return ReadTotals()
+
+    def forward_calls(self, host_op: str) -> int:
+        """Calls so far of the op whose backward pass `host_op` is."""
+        return 0
+
+    def last_execution_seconds(self) -> float:
+        """How long the device worked on the graph that it finished last."""
+        return 0.0
+
+    def note_source_lines(self) -> Callable[[], None]:
+        """Have new nodes of the graph remember their line, until the result is called."""
+        return lambda: None
+
+    def pending_graph(self) -> list[Instruction]:
+        """The graph that a barrier would launch now, with each node after its operands."""
+        return []

@@ -1,14 +1,16 @@
-"""Follows one of the runtime's timing metrics: a count, a sum and a ring of the latest samples."""
+"""Follows the runtime's timing metrics. Each has a count, a sum and a ring of the latest samples."""
 
 from collections.abc import Callable, Sequence
 
-from xla_callbacks.runtime.records import Timings
+from xla_callbacks.schema.records import Timings
 
 Sample = tuple[float, float]  # when it ended in Unix time, and its nanoseconds
 MetricData = tuple[int, float, Sequence[Sample]]
 
 
 class SampleCursor:
+    """How far one metric has been read."""
+
     def __init__(self, read: Callable[[], MetricData | None]) -> None:
         self._read = read
         self.count = 0
@@ -26,6 +28,16 @@ class SampleCursor:
         self.was_reset = was_reset
         self.count, self._nanoseconds, self._last = count, nanoseconds, samples[-1] if samples else None
         if not new:
-            return Timings(gap=was_reset)
-        intervals = [(end - clock_offset - length * 1e-9, end - clock_offset) for end, length in samples[-new:]]
-        return Timings(new, spent * 1e-9, intervals, gap=was_reset or new > len(intervals))
+            return Timings(has_gap=was_reset)
+        intervals = [((end := stamp - clock_offset) - length * 1e-9, end) for stamp, length in samples[-new:]]
+        return Timings(new, spent * 1e-9, intervals, has_gap=was_reset or new > len(intervals))
+
+
+def together(*timings: Timings) -> Timings:
+    """Events of several metrics as one kind, in the order in which they ended."""
+    present = [each for each in timings if each.count or each.has_gap]
+    if len(present) < 2:
+        return present[0] if present else Timings()
+    intervals = sorted((interval for each in present for interval in each.intervals), key=lambda interval: interval[1])
+    count, seconds = sum(each.count for each in present), sum(each.seconds for each in present)
+    return Timings(count, seconds, intervals, any(each.has_gap for each in present))

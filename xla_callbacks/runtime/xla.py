@@ -1,6 +1,9 @@
-"""torch_xla as a `Runtime`. Every torch_xla name that the package uses is in this file."""
+"""torch_xla as a `Runtime`. Every private torch_xla name that the package uses is in this file."""
 
+import contextlib
 import functools
+import gc
+import inspect
 import operator
 import os
 import socket
@@ -9,25 +12,49 @@ import threading
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from time import time as wall_clock
+from types import CodeType
 from typing import Any
 
-from xla_callbacks.base.faults import Faults
+from xla_callbacks.base.faults import Faults, unguarded
+from xla_callbacks.runtime import hlo
 from xla_callbacks.runtime.chip import tpu_chips
-from xla_callbacks.runtime.protocol import Marker, Runtime, TraceRefused
-from xla_callbacks.runtime.records import Activity, Counters, Interruptions, Memory, Timings, Topology
-from xla_callbacks.runtime.samples import Sample, SampleCursor
+from xla_callbacks.runtime.protocol import (
+    Instruction,
+    Landmark,
+    Marker,
+    Observable,
+    Placement,
+    ReadTotals,
+    Runtime,
+    TraceRefused,
+)
+from xla_callbacks.runtime.samples import Sample, SampleCursor, together
+from xla_callbacks.schema.names import Mode
+from xla_callbacks.schema.records import DeviceEvents, RawCounters, Timings
+from xla_callbacks.schema.run import Memory, Topology
 
+_EXECUTIONS = ("ExecuteTime", "ExecuteReplicatedTime")  # the second under SPMD
+_COMPILES = ("CompileTime", "EagerOpCompileTime")
+_CACHE_LOADS, _READS, _WAITS = "PersistentCacheLoad", "TransferFromDeviceTime", "DeviceLockWait"
+# The first has every copy to the device, a loader thread's too. The second has those that an op asked for.
+_ALL_COPIES, _OWN_COPIES = "TensorToData", "IrValueTensorToXlaData"
 _SCALAR_READ = "aten::_local_scalar_dense"
 _RESCUES = {"XrtTryFreeMemory": "swapped device memory to the host", "XrtCompaction": "defragmented device memory"}
+_LANDMARKS = {
+    ("torch_xla", "sync"): Landmark.BARRIER,
+    ("torch_xla", "core.xla_model.mark_step"): Landmark.BARRIER,
+    ("torch_xla", "core.xla_model._run_step_closures"): Landmark.BARRIER_CALLBACKS,
+    ("torch_xla", "core.xla_model.wait_device_ops"): Landmark.WAIT,
+    ("torch", "autograd.backward"): Landmark.BACKWARD,
+    ("torch", "nn.Module._call_impl"): Landmark.MODULE_CALL,
+}
 _CLOCK_JUMP_SECONDS = 0.25
-_COUNTING = "counting compiles and reads"
+_COUNTING, _TIMING = "counting compiles and reads", "timing the device"
 _ONE_TRACE = threading.Lock()
 
 
-def is_running() -> bool:
-    """Whether the script has started torch_xla's runtime. Starting it for them would break a later spawn."""
-    native = getattr(sys.modules.get("torch_xla"), "_XLAC", None)
-    return native is not None and getattr(native, "_xla_runtime_is_initialized", lambda: True)()
+def is_imported() -> bool:
+    return hasattr(sys.modules.get("torch_xla"), "_XLAC")
 
 
 def mark(name: str, **stats: Any) -> Marker | None:
@@ -44,30 +71,27 @@ def mark(name: str, **stats: Any) -> Marker | None:
 
 
 class TorchXla(Runtime):
-    running = True
-    step_closure_function = "_run_step_closures"
+    """Counters and timings can be read at any time. Whatever names a device waits until the script has started one."""
 
     def __init__(self, faults: Faults) -> None:
         self._faults = faults
         self._torch_xla = sys.modules["torch_xla"]
+        self._native = self._torch_xla._XLAC
         self._counter = self._find(_COUNTING, "_XLAC._xla_counter_value", lambda name: 0)
         self._counter_names = self._find("naming unlowered ops", "_XLAC._xla_counter_names", list)
-        self._metric = self._find("timing the device", "_XLAC._xla_metric_data", lambda name: None)
-        self._context = self._find("timing the loader's barrier", "core.xla_model._get_device_context", None)
+        self._metric = self._find(_TIMING, "_XLAC._xla_metric_data", lambda name: None)
+        self._find_context = self._find("timing the loader's barrier", "core.xla_model._get_device_context", None)
         self._is_eager = self._find("recognising eager mode", "_XLAC._get_use_eager_mode", bool)
-        flag = os.environ.get("XLA_USE_SPMD", "")  # `xr.use_spmd()` sets it too
-        self._spmd = flag == "true" or (flag.isdecimal() and int(flag) > 0)
-        self._closures = self._context() if self._context else None
-        self._execution_metric = "ExecuteReplicatedTime" if self._spmd else "ExecuteTime"
-        # TensorToData covers the whole copy, and the device loader's thread does not add to it.
-        names = (self._execution_metric, "CompileTime", "TransferFromDeviceTime", "TensorToData", "DeviceLockWait")
-        self._cursors = [SampleCursor(functools.partial(self._metric, name)) for name in names]
+        self._context: Any = None
+        self._cursors: dict[str, SampleCursor] = {}
+        self._copies = _ALL_COPIES
         self._clock_offset = wall_clock() - perf_counter()
-        self._unfinished_compiles = 0
+        self._unfinished_compiles = self._cache_hits = self._cache_loads = 0
         self._under_dynamo = False
         self._has_memory_figures = True
         self._session: Any = None
-        self.activity()  # what came before is not ours
+        self.events()  # what came before is not ours
+        self._cache_loads = 0
 
     def _find(self, feature: str, path: str, otherwise: Any) -> Any:
         try:
@@ -76,98 +100,103 @@ class TorchXla(Runtime):
             self._faults.warn(feature, f"this torch_xla has no {path}, so {feature} is off. Training goes on.")
             return otherwise
 
-    def counters(self) -> Counters:
+    def is_started(self) -> bool:
+        """Starting it for the script would break a later spawn."""
+        return getattr(self._native, "_xla_runtime_is_initialized", lambda: True)()
+
+    def observable(self) -> Observable:
+        if not self.is_started():
+            return Observable.NOTHING
+        always = Observable.COMPILES | Observable.READS | Observable.FALLBACKS
+        if self._is_eager():
+            return always
+        lazy = always | Observable.BARRIERS | Observable.LINES
+        return lazy if _TIMING in self._faults else lazy | Observable.DEVICE_TIME
+
+    def counters(self) -> RawCounters:
         value = self._counter
-        compiles = value("UncachedCompile") or 0
-        counts = (
-            value("MarkStep") or 0,
-            (value("CachedCompile") or 0) + compiles,
-            compiles,
-            value("xla::_to_cpu") or 0,
-            value("xla::_to_copy") or 0,
-            value("CreateXlaTensor") or 0,
+        return (
+            value("MarkStep"),
+            value("CachedCompile"),
+            value("UncachedCompile"),
+            value("xla::_to_cpu"),
+            value("CreateXlaTensor"),
         )
-        return tuple.__new__(Counters, counts)  # its own constructor would double the cost
 
-    def barriers(self) -> int:
-        return self._counter("MarkStep") or 0
-
-    def counters_were_cleared(self) -> bool:
-        return not self._counter("RegisterXLAFunctions")  # set once, on import
-
-    def host_ops(self) -> dict[str, int]:
-        names = [name for name in self._counter_names() if name.startswith("aten::") and name != _SCALAR_READ]
-        return {name: self._counter(name) or 0 for name in names}
-
-    def activity(self) -> Activity:
+    def events(self) -> DeviceEvents:
+        if _TIMING in self._faults:
+            return DeviceEvents()
         offset = wall_clock() - perf_counter()
-        jumped, self._clock_offset = abs(offset - self._clock_offset) > _CLOCK_JUMP_SECONDS, offset
-        timings = [cursor.advance(offset) for cursor in self._cursors]
-        # All metrics are cleared at once, which one that was empty at the last look cannot show.
-        timings[0].gap |= any(cursor.was_reset for cursor in self._cursors)
-        if jumped:
+        has_jumped, self._clock_offset = abs(offset - self._clock_offset) > _CLOCK_JUMP_SECONDS, offset
+        names = (*_EXECUTIONS, *_COMPILES, _CACHE_LOADS, _READS, _WAITS, self._copies)
+        new = {name: self._cursor(name).advance(offset) for name in names}
+        if has_jumped:
             self._faults.warn("clock", "the wall clock jumped, so a few steps have no device timing. Rates still hold.")
-            timings = [Timings(timing.count, gap=True) for timing in timings]
-        self._unfinished_compiles = (self._counter("UncachedCompile") or 0) - self._cursors[1].count
+            new = {name: Timings(timings.count, has_gap=True) for name, timings in new.items()}
+        executions = together(*(new[name] for name in _EXECUTIONS))
+        # All metrics are cleared at once, which one that was empty at the last look cannot show.
+        executions.has_gap |= any(cursor.was_reset for cursor in self._cursors.values())
+        compiles = together(*(new[name] for name in _COMPILES), self._successful(new[_CACHE_LOADS]))
+        self._unfinished_compiles = self._compiles_begun_but_not_ended()
         self._under_dynamo = self._under_dynamo or self._metric("RunCachedGraphInputData") is not None
-        executions, compiles, reads, copies, waits = timings
-        uncounted = self._under_dynamo or _COUNTING in self._faults
-        return Activity(executions, compiles, reads, copies, waits, self._why_device_is_unseen(), uncounted)
+        return DeviceEvents(
+            executions=None if self._is_eager() else executions,
+            compiles=compiles,
+            reads=new[_READS],
+            copies=new[self._copies],
+            waits=new[_WAITS],
+            launches_uncounted=self._under_dynamo or _COUNTING in self._faults,
+        )
 
-    def _why_device_is_unseen(self) -> str | None:
-        if "timing the device" in self._faults:
+    def _cursor(self, name: str) -> SampleCursor:
+        if name not in self._cursors:
+            self._cursors[name] = SampleCursor(functools.partial(self._metric, name))
+        return self._cursors[name]
+
+    def _successful(self, loads: Timings) -> Timings:
+        """A load that fails is timed too, and is followed by a compile."""
+        before, self._cache_hits = self._cache_hits, self._counter("PersistentCacheHit") or 0
+        hits = min(loads.count, self._cache_hits - before if self._cache_hits >= before else self._cache_hits)
+        self._cache_loads += hits
+        if hits == loads.count:
+            return loads
+        kept = loads.intervals[:hits]
+        return Timings(hits, sum(end - start for start, end in kept), kept, loads.has_gap)
+
+    def why_device_time_is_unknown(self) -> str:
+        if _TIMING in self._faults:
             return "this torch_xla does not report its timings"
-        return "eager mode runs each op by itself" if self.is_eager() else None
+        if self._is_eager():
+            return "eager mode runs each op by itself"
+        return "the runtime's timings were cleared, or overflowed"
 
-    def interruptions(self, since: float) -> Interruptions:
-        offset = wall_clock() - perf_counter()
-        both = ((self._metric(name) or (0, 0, ()))[2] for name in ("TransferFromDeviceTime", "CompileTime"))
-        return Interruptions(*([end - offset for end, _ in samples if end - offset >= since] for samples in both))
+    def cache_loads(self) -> int:
+        return self._cache_loads
 
-    def last_execution_seconds(self) -> float:
-        samples: Sequence[Sample] = (self._metric(self._execution_metric) or (0, 0, ()))[2]
-        if len(samples) < 2:
-            return 0.0
-        (previous_end, _), (end, nanoseconds) = samples[-2:]
-        return max(0.0, min(nanoseconds * 1e-9, end - previous_end))
+    def is_compiling(self) -> bool:
+        return self._compiles_begun_but_not_ended() > self._unfinished_compiles
 
-    def compiling(self) -> bool:
-        # The counter moves when a compile begins, and the metric when it ends.
-        finished = (self._metric("CompileTime") or (0,))[0]
-        return (self._counter("UncachedCompile") or 0) - finished > self._unfinished_compiles
+    def _compiles_begun_but_not_ended(self) -> int:
+        return (self._counter("UncachedCompile") or 0) - sum(map(self._count_of, _COMPILES))
 
-    def finished_graphs(self) -> int:
-        return (self._metric(self._execution_metric) or (0,))[0]
+    def finished_executions(self) -> int:
+        return sum(map(self._count_of, _EXECUTIONS))
 
-    def is_eager(self) -> bool:
-        return self._is_eager()
-
-    def after_barrier(self, callback: Callable[[], None]) -> None:
-        # What `xm.add_step_closure` does, without a wrapper that would keep us from taking it back.
-        if self._closures is not None:
-            vars(self._closures).setdefault("step_closures", []).append(callback)
-
-    def forget(self, callback: Callable[[], None]) -> None:
-        if callback in getattr(self._closures, "step_closures", ()):
-            self._closures.step_closures.remove(callback)  # type: ignore[union-attr]
+    def _count_of(self, metric: str) -> int:
+        return (self._metric(metric) or (0,))[0]
 
     def wait_for_device(self) -> None:
         # Only for this thread's device: another thread's may be in a collective that waits for our next step.
-        wait = self._find("waiting for the last step", "core.xla_model.wait_device_ops", lambda devices: None)
+        wait = self._find("waiting for the last step", "_XLAC._xla_wait_device_ops", None)
         real = self._find("waiting for the last step", "_XLAC._xla_real_devices", None)
-        if real is not None:
-            wait([] if self._spmd else real([self._device()]))
+        if wait and real and self.is_started():
+            unguarded(wait, [] if _is_spmd() else real([self._device()]))
 
     def on_device(self, value: object) -> bool:
         return getattr(getattr(value, "device", None), "type", None) == "xla"
 
-    def inner_loader(self, loader: object) -> object | None:
-        wrappers = {"MpDeviceLoader", "ParallelLoader", "PerDeviceLoader"}
-        is_ours = any(kind.__name__ in wrappers for kind in type(loader).__mro__)
-        return getattr(loader, "_loader", None) if is_ours else None
-
     def memory(self) -> Memory:
-        if self._spmd or not self._has_memory_figures:  # SPMD's virtual device has none
+        if _is_spmd() or not (self._has_memory_figures and self.is_started()):  # SPMD's virtual device has none
             return Memory()
         try:
             figures = self._torch_xla.core.xla_model.get_memory_info(self._device())
@@ -179,53 +208,63 @@ class TorchXla(Runtime):
         return Memory(figures.get("bytes_used"), figures.get("peak_bytes_used"), figures.get("bytes_limit"))
 
     def memory_rescues(self) -> dict[str, int]:
-        counts = {how: self._counter(name) or (self._metric(name) or (0,))[0] for name, how in _RESCUES.items()}
+        counts = {how: self._counter(name) or self._count_of(name) for name, how in _RESCUES.items()}
         return {how: count for how, count in counts.items() if count}
 
-    def topology(self) -> Topology:
+    def placement(self) -> Placement:
+        if not self.is_started():
+            return Placement()
         # Not `xr.world_size()`: asked too early, it remembers 1, and gradients are then never reduced.
-        native, kind = self._torch_xla._XLAC, self._device_kind()
+        native, kind = self._native, self._device_kind()
         devices = len(native._xla_get_all_runtime_devices())
-        if self._spmd:
-            rank, hosts = native._xla_get_process_index(), native._xla_get_num_processes()
-            return Topology("spmd", rank, hosts, devices=devices, device_kind=kind)
+        if _is_spmd():
+            topology = Topology(Mode.SPMD, native._xla_get_num_processes(), devices=devices, device_kind=kind)
+            return Placement(topology, native._xla_get_process_index())
         if native._xla_get_replication_devices_count() <= 1:
-            return Topology(device_kind=kind)
-        local_devices = native._xla_get_devices()
+            return Placement(Topology(device_kind=kind))
+        threads = len(native._xla_get_devices())
         thread = int(self._device().rpartition(":")[2])  # `xla:1` is the second of them
-        return Topology(
-            mode="threads" if len(local_devices) > 1 else "processes",
-            rank=native._xla_get_default_device_ordinal(),
-            world_size=devices,
-            local_rank=int(os.environ.get("PJRT_LOCAL_PROCESS_RANK", 0)) * len(local_devices) + thread,
-            first_thread=thread == 0,
-            data_parallel_size=devices,
-            devices=devices,
-            device_kind=kind,
+        local_rank = int(os.environ.get("PJRT_LOCAL_PROCESS_RANK", 0)) * threads + thread
+        topology = Topology(
+            Mode.THREADS if threads > 1 else Mode.PROCESSES, devices, local_rank, devices, devices, kind
         )
+        return Placement(topology, native._xla_get_default_device_ordinal(), is_first_thread=thread == 0)
 
     def _device(self) -> str:
         """This thread's, such as `xla:0`."""
         return str(self._torch_xla.device())
 
     def _device_kind(self) -> str | None:
-        if not self._spmd:
+        if not _is_spmd():
             return self._find("naming the chip", "core.xla_model.xla_device_kind", lambda device: None)(self._device())
         # SPMD's virtual device has no kind, and the runtime takes no other device's name.
         devices = self._find("naming the chip", "_XLAC._xla_get_runtime_devices", list)()
         platform = devices[0].partition(":")[0].lower() if devices else None
         return next(iter(tpu_chips()), None) if platform == "tpu" else platform
 
+    def inner_loader(self, loader: object) -> object | None:
+        names = {kind.__name__ for kind in type(loader).__mro__}
+        if names.isdisjoint({"MpDeviceLoader", "ParallelLoader", "PerDeviceLoader"}):
+            return None
+        return vars(loader).get("_cpu_loader", vars(loader).get("_loader"))
+
+    def expect_background_copies(self) -> None:
+        if self._copies != _OWN_COPIES:
+            self._copies = _OWN_COPIES
+            self._cursor(_OWN_COPIES).advance(self._clock_offset)
+
     def start_trace(self, give_way: Callable[[], None]) -> None:
+        if not self.is_started():
+            return super().start_trace(give_way)
         import torch_xla.debug.profiler as xp
 
         state = xp._profile_state
-        if state.profile_session is not None or self._torch_xla._XLAC.profiler.TraceMe.is_enabled(1):
+        if state.profile_session is not None or self._native.profiler.TraceMe.is_enabled(1):
             raise TraceRefused("another trace was running")
         if not _ONE_TRACE.acquire(blocking=False):
             raise TraceRefused("another trace was running")
         try:
-            self._session = self._torch_xla._XLAC.profiler.TslProfilerSessionWrapper()
+            self._session = self._native.profiler.TslProfilerSessionWrapper()
         except BaseException:
             _ONE_TRACE.release()
             raise
@@ -253,6 +292,72 @@ class TorchXla(Runtime):
             trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             trial.bind(("", port))
         return xp.start_server(port, only_on_master=False)
+
+    def after_barrier(self, callback: Callable[[], None]) -> bool:
+        # What `xm.add_step_closure` does, without a wrapper that would keep us from taking it back.
+        if self._context is None:
+            if self._find_context is None or not self.is_started():
+                return False
+            self._context = self._find_context()
+        vars(self._context).setdefault("step_closures", []).append(callback)
+        return True
+
+    def forget(self, callback: Callable[[], None]) -> None:
+        if callback in getattr(self._context, "step_closures", ()):
+            self._context.step_closures.remove(callback)
+
+    def host_ops(self) -> dict[str, int]:
+        names = [name for name in self._counter_names() if name.startswith("aten::") and name != _SCALAR_READ]
+        return {name: self._counter(name) or 0 for name in names}
+
+    def landmarks(self) -> dict[CodeType, Landmark]:
+        found = {}
+        for (package, path), landmark in _LANDMARKS.items():
+            with contextlib.suppress(AttributeError):  # versions differ
+                found[inspect.unwrap(operator.attrgetter(path)(sys.modules[package])).__code__] = landmark
+        return found
+
+    def copies(self) -> int:
+        return self._counter("xla::_copy_from") or 0
+
+    def read_totals(self) -> ReadTotals:
+        return ReadTotals(self._count_of(_READS), int((self._metric("InboundData") or (0, 0))[1]))
+
+    def forward_calls(self, host_op: str) -> int:
+        name = host_op.removeprefix("aten::").partition("_backward")[0]
+        return sum(self._counter(f"xla::{name}{suffix}") or 0 for suffix in ("", "_forward", "_symint", "_copy"))
+
+    def last_execution_seconds(self) -> float:
+        samples: Sequence[Sample] = (self._metric(_EXECUTIONS[_is_spmd()]) or (0, 0, ()))[2]
+        if len(samples) < 2:
+            return 0.0
+        (previous_end, _), (end, nanoseconds) = samples[-2:]
+        return max(0.0, min(nanoseconds * 1e-9, end - previous_end))
+
+    def note_source_lines(self) -> Callable[[], None]:
+        was_on = self._native._get_ir_debug()
+        self._native._set_ir_debug(True)  # lines are no part of a graph's hash
+        return (lambda: None) if was_on else functools.partial(self._native._set_ir_debug, False)
+
+    def pending_graph(self) -> list[Instruction]:
+        torch, native = sys.modules["torch"], self._native
+        kinds, device = (torch.Tensor, torch.nn.Parameter), self._torch_xla.device()
+        with torch._C.DisableTorchFunction():  # a mode of the user's must not see us
+            tensors = [each for each in gc.get_objects() if type(each) in kinds and each.device == device]
+            # The runtime would bring a wrapper up to date with its views, and so add to the graph.
+            tensors = [torch._from_functional_tensor(each) for each in tensors if torch._is_functional_tensor(each)]
+        needs = native._check_tensor_need_materialization(tensors)
+        pending = [tensor for tensor, is_pending in zip(tensors, needs, strict=True) if is_pending]
+        if not pending:
+            return []
+        self.wait_for_device()  # lowering refuses the results of a graph that is still running
+        return hlo.instructions(native._get_xla_tensors_hlo(sorted(pending, key=native._xla_get_tensor_id)))
+
+
+def _is_spmd() -> bool:
+    """`xr.use_spmd()` sets the first variable. The runtime goes by either."""
+    flags = (os.environ.get(name, "") for name in ("XLA_USE_SPMD", "XLA_AUTO_SPMD"))
+    return any(flag == "true" or (flag.isdecimal() and int(flag) > 0) for flag in flags)
 
 
 class _GiveWayLock:

@@ -1,0 +1,73 @@
+"""Cures for a device that waits, a rate that falls, memory that fills, and a run that stands still."""
+
+from xla_callbacks.diagnosis.advice.catalogue import Advice
+
+USE_WORKERS = Advice("use_workers", "prepare batches while the step runs, in a DataLoader with num_workers above 0")
+MORE_WORKERS = Advice(
+    "more_workers",
+    "raise num_workers from {current} to {value}",
+    huggingface="raise dataloader_num_workers from {current} to {value}",
+)
+KEEP_WORKERS = Advice(
+    "keep_workers", "set persistent_workers=True", huggingface="set dataloader_persistent_workers=True"
+)
+ALSO_PREPROCESS = Advice("also_preprocess", "or preprocess the data once, before training")
+PREPROCESS = Advice(
+    "preprocess",
+    "preprocess the data once, before training: the {current} workers already have all {value} of this process's cores",
+)
+COPY_IN_BACKGROUND = Advice(
+    "copy_in_background",
+    "wrap the loader in torch_xla.distributed.parallel_loader.MpDeviceLoader, which copies in the background",
+    lightning='use strategy="xla", whose loader copies batches in the background',
+    accelerate="pass the loader through accelerator.prepare(), which copies batches in the background",
+)
+_SEND_LESS = "send less (uint8 images, bf16 values, fewer and larger tensors), and keep constants on the device"
+SEND_LESS = Advice("send_less", _SEND_LESS)
+SEND_LESS_BESIDE_THE_BATCH = Advice(
+    "send_less_beside_the_batch",
+    f"the batch is already copied in the background, so these are other copies: {_SEND_LESS}",
+)
+MORE_WORK_PER_STEP = Advice(
+    "more_work_per_step",
+    'give the device more work with a larger batch, or trace only once with torch.compile(backend="openxla")',
+    huggingface="give the device more work with a larger per_device_train_batch_size",
+)
+
+CHECK_DATA_SOURCE = Advice(
+    "check_data_source",
+    "check the data source from that step on: a cache that ran out, slower shards, or workers that died",
+)
+CHECK_COPIES = Advice("check_copies", "check what is copied to the device from that step on")
+CHECK_PYTHON = Advice(
+    "check_python",
+    "look for Python work that grows with the run, such as a list that is searched or copied in every step, and for "
+    "other load on the host",
+)
+CHECK_NEW_GRAPHS = Advice("check_new_graphs", "check what makes new graphs from that step on")
+COMPARE_TRACES = Advice(
+    "compare_traces",
+    "trace a few steps now (xla-callbacks capture), and compare them with the first trace; on a pod, look for a "
+    "straggler in xla-callbacks report",
+)
+
+USE_LESS_MEMORY = Advice(
+    "use_less_memory",
+    "use a smaller batch with gradient accumulation, gradient checkpointing, bf16, or shard the model",
+)
+FIND_KEPT_TENSORS = Advice(
+    "find_kept_tensors", "look for tensors that are kept from step to step, such as outputs or losses in a list"
+)
+FIND_GROWING_LIST = Advice(
+    "find_growing_list", "look for a list or cache that grows in every step, and for tensors kept without .detach()"
+)
+
+CHECK_LOADER_STACKS = Advice(
+    "check_loader_stacks",
+    "check the data source and the loader's workers; the stacks in summary.json show where they wait",
+)
+FIND_ABSENT_RANK = Advice(
+    "find_absent_rank",
+    "if it waits in a read or a barrier, another rank may never have arrived: xla-callbacks report names it",
+)
+READ_STACKS = Advice("read_stacks", "the stacks in summary.json show where it waits")

@@ -1,0 +1,54 @@
+"""When the counters show a symptom that a probe could explain."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from xla_callbacks.diagnosis.steps.compile_causes import START_UP_STEPS
+from xla_callbacks.diagnosis.steps.evidence import Evidence
+from xla_callbacks.diagnosis.steps.occurrences import Occurrences
+from xla_callbacks.runtime.protocol import Observable
+from xla_callbacks.schema.names import Kind
+
+_STEPS_OF_WAITING = 5
+
+
+class Question(NamedTuple):
+    """Something for a probe to look into."""
+
+    topic: Hashable  # each is asked only a few times
+    kind: Kind  # of the finding that waits for the answer
+    step: int | None = None  # the `steps_since_start` at which to look; None for at once
+    is_a_hunch: bool = False  # healthy runs show it too, so one short look must do
+
+
+def open_questions(evidence: Evidence) -> list[Question]:
+    seen, now, questions = evidence.observations, evidence.steps, []
+    if Observable.LINES not in evidence.setup.observable or evidence.without_barrier.within(1, now):
+        return []
+    compiles = evidence.unexplained_compiles
+    is_explained = seen.graphs.confirmations or seen.graphs.steps_alike >= 2
+    if not is_explained and (
+        compiles.within(10, now) >= 3 or compiles.steps >= evidence.thresholds.recompile_steps - 2
+    ):
+        questions += _ask(Kind.RECOMPILATION, Kind.RECOMPILATION, compiles, now)
+    named = {observation.op for observation in seen.host_ops.values()}
+    for op, calls in evidence.host_ops.items():
+        if op not in named:
+            questions += _ask(op, Kind.CPU_FALLBACK, calls, now)
+    # Reads that have become more frequent since the last look have a new source.
+    pattern = evidence.reads.within(4, now) >= 3, evidence.reads.usual_count
+    if pattern not in seen.answered:
+        questions += _ask(pattern, Kind.HOST_SYNC, evidence.reads, now)
+    if not seen.waits and evidence.idle_waits.within(_STEPS_OF_WAITING + 1, now) >= _STEPS_OF_WAITING:
+        questions.append(Question("waits", Kind.HOST_SYNC, is_a_hunch=True))
+    return questions
+
+
+def _ask(topic: Hashable, kind: Kind, occurrences: Occurrences, now: int) -> list[Question]:
+    if occurrences.steps <= START_UP_STEPS:
+        return []
+    if occurrences.within(4, now) >= 3:
+        return [Question(topic, kind)]
+    if (expected := occurrences.next_expected()) is not None:
+        return [Question(topic, kind, expected)] if expected > now else []
+    return [Question(topic, kind)] if occurrences.within(20, now) >= 4 else []

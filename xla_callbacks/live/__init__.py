@@ -1,1 +1,0 @@
-"""The running session, which drives the other stages from a trainer's events."""

@@ -1,0 +1,57 @@
+"""What probes have seen."""
+
+from dataclasses import dataclass, field
+
+from xla_callbacks.probes.graphs import GraphComparison
+from xla_callbacks.probes.source import Reading
+from xla_callbacks.probes.stacks import Stack
+from xla_callbacks.schema.names import Word
+
+_MAX_OBSERVATIONS = 256
+
+
+class Moment(Word):
+    """When in a step a value is read."""
+
+    MID_STEP = "mid_step"
+    AFTER_BARRIER = "after_barrier"
+    CLOSURE = "closure"
+
+
+@dataclass
+class Observation:
+    """One stack that read the device, waited for it, or ran an op on the host."""
+
+    stack: Stack
+    count: int = 1
+    seconds: float = 0.0  # on the host, without compiles
+    op: str = ""  # that ran on the host
+    moment: Moment | None = None
+    reading: Reading = field(default_factory=Reading)
+    bytes: int = 0  # that were read
+    cut_seconds: float = 0.0  # on the device, in graphs that a read cut off
+    compiles: int = 0  # of those graphs
+
+
+@dataclass
+class Observations:
+    """Of one phase."""
+
+    steps: int = 0  # watched, with a read, a wait or a fallback
+    answered: set[object] = field(default_factory=set)  # the topics of questions
+    reads: dict[tuple, Observation] = field(default_factory=dict)
+    waits: dict[tuple, Observation] = field(default_factory=dict)
+    host_ops: dict[tuple, Observation] = field(default_factory=dict)
+    graphs: GraphComparison = field(default_factory=GraphComparison)
+
+
+def note(table: dict[tuple, Observation], new: Observation) -> None:
+    key = (new.stack, new.moment, new.op)
+    if (known := table.get(key)) is not None:
+        known.count += new.count
+        known.seconds += new.seconds
+        known.bytes += new.bytes
+        known.cut_seconds += new.cut_seconds
+        known.compiles += new.compiles
+    elif len(table) < _MAX_OBSERVATIONS:
+        table[key] = new

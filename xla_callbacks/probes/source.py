@@ -1,0 +1,129 @@
+"""What the text of a line says about the way in which it reads the device, or changes a tensor."""
+
+import ast
+import linecache
+from collections.abc import Iterator
+from enum import Enum, auto
+from typing import NamedTuple
+
+from xla_callbacks.probes.stacks import Call
+
+_MOST_LINES = 12  # of one statement
+_READING_METHODS = frozenset(["item", "tolist", "numpy", "cpu", "format"])
+_READING_FUNCTIONS = frozenset(["float", "int", "bool", "print", "str", "repr", "format"])
+_NUMBER_KEYWORDS = frozenset(["alpha", "beta", "value", "fill_value", "scale", "p", "eps", "mean", "std", "lr"])
+_TAKE_A_NUMBER = frozenset(["full", "full_like", "new_full", "fill_", "masked_fill", "masked_fill_", "tensor"])
+_TAKE_A_SIZE = frozenset(
+    """arange range linspace zeros ones empty rand randn randint randperm new_zeros new_ones new_empty view reshape
+    expand repeat repeat_interleave narrow split chunk topk kthvalue roll pad interpolate""".split()  # noqa: SIM905
+)
+
+
+class ReadStyle(Enum):
+    ASKED_FOR = auto()  # as by `.item()`; also whatever cannot be told
+    BRANCH = auto()
+    MIN_OR_MAX = auto()  # Python's own
+    MISSING_CLASSES = auto()  # `one_hot` looks for the largest label
+    NUMBER = auto()  # a tensor where an op takes a number
+    SIZE = auto()
+    INDEX = auto()
+
+
+class Reading(NamedTuple):
+    """How a line reads a value."""
+
+    style: ReadStyle = ReadStyle.ASKED_FOR
+    op: str = ""
+    argument: str = ""
+
+
+def reading_at(call: Call) -> Reading:
+    """For a line that is known to have read one number from the device."""
+    nodes = list(_nodes(call))
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    indexes = [node.slice for node in nodes if isinstance(node, ast.Subscript)]
+    branches = any(isinstance(node, ast.If | ast.While | ast.Assert | ast.IfExp | ast.BoolOp) for node in nodes)
+    if any(map(_asks_for_a_value, nodes)):
+        if asked := [index for index in indexes if any(map(_asks_for_a_value, ast.walk(index)))]:
+            return Reading(ReadStyle.INDEX, argument=_varying(asked[0]) or "")
+        return Reading(ReadStyle.BRANCH if branches else ReadStyle.ASKED_FOR)
+    for node in calls:
+        if _name(node) == "one_hot" and _lacks_classes(node):
+            return Reading(ReadStyle.MISSING_CLASSES, "one_hot", "num_classes")
+        if isinstance(node.func, ast.Name) and node.func.id in ("min", "max"):
+            return Reading(ReadStyle.MIN_OR_MAX, node.func.id)
+    if branches:
+        return Reading(ReadStyle.BRANCH)
+    for node in calls:
+        for keyword in node.keywords:
+            if keyword.arg in _NUMBER_KEYWORDS and _varying(keyword.value):
+                return Reading(ReadStyle.NUMBER, _name(node), keyword.arg or "")
+    # Nothing on the line asks for a value, so one of these is the cause. With several, it cannot be told which.
+    suspects = {Reading(ReadStyle.INDEX, argument=text) for text in map(_varying, indexes) if text}
+    for node in calls:
+        style = ReadStyle.SIZE if _name(node) in _TAKE_A_SIZE else ReadStyle.NUMBER
+        if _name(node) in _TAKE_A_SIZE | _TAKE_A_NUMBER and (
+            text := next(filter(None, map(_varying, node.args[::-1])), "")
+        ):
+            suspects.add(Reading(style, _name(node), text))
+    return suspects.pop() if len(suspects) == 1 else Reading()
+
+
+def assigns_by_index(call: Call) -> bool:
+    """As `x[i] = y` and `x[i].copy_(y)` do."""
+    for node in _nodes(call):
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+            return True
+        is_in_place = isinstance(node, ast.Attribute) and node.attr.endswith("_") and not node.attr.endswith("__")
+        if is_in_place and isinstance(getattr(node, "value", None), ast.Subscript | ast.Call):
+            return True
+    return False
+
+
+def feeds(first: Call, second: Call) -> bool:
+    """Whether the second line uses a variable that the first has set."""
+    if (first.file, first.function) != (second.file, second.function):
+        return False
+    stored = {ast.unparse(node) for node in _variables(first) if isinstance(node.ctx, ast.Store)}
+    return any(ast.unparse(node) in stored for node in _variables(second) if isinstance(node.ctx, ast.Load))
+
+
+def _variables(call: Call) -> list[ast.Name | ast.Attribute]:
+    return [node for node in _nodes(call) if isinstance(node, ast.Name | ast.Attribute)]
+
+
+def _nodes(call: Call) -> Iterator[ast.AST]:
+    """Of the statement that begins on that line, without its body. Nothing if there is no source."""
+    text = ""
+    for line in range(call.line, call.line + _MOST_LINES):
+        text = f"{text}{linecache.getline(call.file, line)}".lstrip()
+        for candidate in (text, f"{text}    pass", f"if 0: pass\n{text}    pass"):  # the last is for `elif`
+            try:
+                tree = ast.parse(candidate)
+            except (SyntaxError, ValueError):
+                continue
+            yield from ast.walk(tree)
+            return
+
+
+def _name(call: ast.Call) -> str:
+    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+
+
+def _asks_for_a_value(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        return _name(node) in (_READING_METHODS if isinstance(node.func, ast.Attribute) else _READING_FUNCTIONS)
+    return isinstance(node, ast.JoinedStr)
+
+
+def _lacks_classes(call: ast.Call) -> bool:
+    given = [*call.args[1:], *(keyword.value for keyword in call.keywords if keyword.arg == "num_classes")]
+    return not given or ast.unparse(given[0]) == "-1"
+
+
+def _varying(node: ast.AST) -> str | None:
+    """The text of its first part that is not a literal."""
+    if isinstance(node, ast.Tuple | ast.List | ast.Slice):
+        parts = (part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr))
+        return next(filter(None, map(_varying, parts)), None)
+    return ast.unparse(node) if any(isinstance(part, ast.Name) for part in ast.walk(node)) else None

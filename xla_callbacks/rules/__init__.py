@@ -1,1 +1,0 @@
-"""Pure rules: from evidence about a run to findings."""

@@ -1,0 +1,226 @@
+"""The raw records of a running job, and the steps that are made of them.
+
+Times are seconds on the session's clock. A step has three numbers: `steps_since_start` counts from 1 in this run,
+`trainer_step` is the trainer's own count, which goes on after a resume, and `logger_step` is where it is logged.
+"""
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from xla_callbacks.schema.names import STEP_PARTS, Part, Pause, Phase, Unit
+
+Interval = tuple[float, float]
+OpCalls = Mapping[str, int]
+
+
+class Counters(NamedTuple):
+    """The runtime's running totals. They are read between any two steps, and anybody may reset them."""
+
+    barriers: int = 0
+    cached_launches: int = 0  # graphs that were sent to the device without a compile
+    compiles: int = 0
+    host_calls: int = 0  # scalar reads, and ops that ran on the host
+    tensors: int = 0  # device tensors made
+
+
+RawCounters = tuple[int | None, ...]  # the same, with None for one that has never moved
+
+
+class Array(NamedTuple):
+    """A tensor or an array in a batch."""
+
+    path: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class BatchShape(Struct, frozen=True):
+    """What can be told of a batch without looking at a value."""
+
+    arrays: tuple[Array, ...] = ()  # batches with the same arrays need the same graph
+    list_lengths: tuple[int, ...] = ()  # of the lists at its top, which may have an item for each sample
+    samples: int | None = None  # a guess, unless `counted_by_user`
+    tokens: int | None = None
+    is_packed: bool = False  # its samples lie end to end in one row
+    counted_by_user: bool = False
+
+
+class LoaderFacts(Struct, frozen=True):
+    """What a loader says of itself."""
+
+    phase: Phase
+    batch_size: int | None = None
+    last_batch_size: int | None = None  # None if the length of its data is unknown
+    batches: int | None = None  # in an epoch; None if that is unknown, or if the epoch does not start at the first
+    defines_samples: bool = False  # the trainer counts its rows as samples, whatever the collator makes of them
+    workers: int | None = None
+    keeps_workers: bool = False
+    copies_in_background: bool = False
+
+
+class Fetch(Struct, gc=False):
+    """A wait for the loader, a batch, or both."""
+
+    phase: Phase
+    began: float | None
+    ended: float
+    batch: BatchShape | None
+
+
+class Ending(Enum):
+    """What a loop has finished."""
+
+    STEP = auto()  # on the trainer's word
+    # A hand-written loop only asks for its next batch. If the last did no work on the device, it was skipped.
+    LAST_BATCH_OF_STEP = auto()
+    MICRO_BATCH = auto()
+    BATCH_BEFORE_OTHER_LOADER = auto()  # as under `zip`: if it did no work, the next belongs to the same step
+    BATCH_BEFORE_NEW_LOADER = auto()  # the same, but if it did work, its loop has been abandoned
+    # The loop never came back to say so, so these two ended at some time before now.
+    ABANDONED_STEP = auto()
+    ABANDONED_BATCH = auto()  # a step, unless it was skipped
+
+
+class Cut(Struct, gc=False):
+    """The clock and the counters at the end of a stretch of the host's time."""
+
+    time: float
+    cpu_seconds: float  # of the training thread
+    counters: RawCounters | None  # None leaves what was counted to the next stretch
+    host_ops: OpCalls | None  # running totals, if they may have moved
+    spent_on: Phase | Pause | None  # None for time outside any loop
+    ending: Ending | None = None
+    logger_step: int | None = None
+
+
+class Notice(Enum):
+    """Something that holds for the records around it."""
+
+    TRAINING_BEGINS = auto()
+    TRAINING_ENDS = auto()
+    BATCH_UNUSED = auto()
+    STEP_DISTURBED = auto()  # by a trace or a probe
+    EVALUATION_BATCH_DISTURBED = auto()
+    EPOCH_ENDS = auto()
+    EVALUATION_ENDS = auto()
+    WINDOW_ENDS = auto()  # early
+
+
+Record = Fetch | Cut | LoaderFacts | Notice
+
+
+class Timings(Struct):
+    """The runtime's events of one kind since the last look."""
+
+    count: int = 0
+    seconds: float = 0.0
+    intervals: Sequence[Interval] = ()  # of the latest events only, if the runtime's buffer overflowed
+    has_gap: bool = False  # some events are missing from `intervals`
+
+
+class DeviceEvents(Struct):
+    """What the runtime has finished since the last look. None stands for what it cannot time."""
+
+    executions: Timings | None = None  # from launch to finish, so with the time in the queue
+    compiles: Timings | None = None
+    reads: Timings | None = None
+    copies: Timings | None = None  # to the device, by the training thread
+    waits: Timings | None = None  # for room in the device's queue
+    launches_uncounted: bool = False  # graphs are launched that the counters miss
+
+
+class RecordBlock(Struct):
+    """All that was recorded between two reviews."""
+
+    records: Sequence[Record]
+    events: DeviceEvents
+    device_idle_at: float | None = None  # set once nothing more will finish
+
+
+class Totals(Struct, frozen=True, gc=False):
+    """Figures that add up: of a stretch of time, of a step, or of many."""
+
+    steps: int = 0
+    samples: int = 0
+    tokens: int = 0
+    without_samples: int = 0  # steps that could not be counted
+    without_tokens: int = 0
+    without_device: int = 0  # stretches in which the device's work could not be seen
+    without_counters: int = 0  # stretches in which the counters were reset
+    seconds: float = 0.0
+    input: float = 0.0
+    transfer: float = 0.0
+    tracing: float = 0.0
+    compile: float = 0.0
+    device_wait: float = 0.0
+    busy: float = 0.0  # of the device
+    read_seconds: float = 0.0
+    cpu: float = 0.0  # of the training thread
+    compiles: int = 0
+    executions: int = 0
+    barriers: int = 0
+    reads: int = 0
+    tensors: int = 0
+
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(*map(operator.add, astuple(self), astuple(other)))
+
+    def __sub__(self, other: "Totals") -> "Totals":
+        return Totals(*map(operator.sub, astuple(self), astuple(other)))
+
+    def count(self, unit: Unit) -> int | None:
+        """None if some were not counted."""
+        if unit is Unit.SAMPLES:
+            return None if self.without_samples else self.samples
+        return self.steps if unit is Unit.STEPS else None if self.without_tokens else self.tokens
+
+    def rate(self, unit: Unit) -> float | None:
+        count = self.count(unit)
+        return None if count is None or not self.steps or self.seconds <= 0 else count / self.seconds
+
+    def spent(self, part: Part) -> float:
+        return getattr(self, part)
+
+    @property
+    def on_device(self) -> bool:
+        return bool(self.tensors or self.executions)
+
+    @property
+    def busy_seconds(self) -> float | None:
+        return self.busy if self.on_device and not self.without_device else None
+
+    @property
+    def parts(self) -> dict[Part, float] | None:
+        return {part: self.spent(part) for part in STEP_PARTS} if self.on_device else None
+
+
+NOTHING = Totals()
+
+
+def added(totals: Iterable[Totals]) -> Totals:
+    return Totals(*map(sum, zip(*map(astuple, totals), strict=True)))
+
+
+class Step(Struct, gc=False):
+    """An optimizer step or an evaluation batch."""
+
+    phase: Phase
+    steps_since_start: int
+    trainer_step: int
+    logger_step: int
+    batches: Sequence[BatchShape]
+    samples: int | None
+    tokens: int | None
+    is_disturbed: bool  # its time says nothing of a usual step's
+    # The rest is known once the device has finished it.
+    totals: Totals = NOTHING
+    host_ops: OpCalls | None = None
+    longest_compile: float = 0.0
+    longest_execution: float = 0.0
+    left_device_idle: bool = False  # its graphs were done before the host was
+    follows: Pause | None = None  # an evaluation or a save that came since the step before

@@ -1,0 +1,90 @@
+"""Tells the user: figures and findings to their loggers, and each finding once to the console."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from xla_callbacks.base.faults import Faults
+from xla_callbacks.base.secrets import masked_finding
+from xla_callbacks.schema.findings import Finding, in_order
+from xla_callbacks.schema.names import Kind, Phase
+from xla_callbacks.schema.run import Summary
+from xla_callbacks.session.context import Logger
+
+CONSOLE = "printing to the console"
+
+
+class Announcer:
+    """Says nothing unless it is on the main rank."""
+
+    def __init__(self, loggers: Sequence[Logger], faults: Faults, *, main: bool) -> None:
+        self.loggers = loggers
+        self._faults, self._main = faults, main
+        self._said: set[tuple[Kind, Phase, str]] = set()
+        self._counts: dict[str, float] = {}  # of the problems, by logged key
+
+    @property
+    def has_listeners(self) -> bool:
+        return self._main and bool(self.loggers)
+
+    def metrics(self, metrics: dict[str, float], step: int, *, with_findings: bool = False) -> None:
+        if metrics:
+            metrics = metrics | self._counts if with_findings else metrics
+            self._to_loggers(lambda logger: logger.metrics(dict(metrics), step))
+
+    def has_said(self, finding: Finding) -> bool:
+        return finding.identity in self._said
+
+    def findings(self, findings: list[Finding], step: int, *, console: bool) -> bool:
+        """Say the problems that are new, and return whether there were any."""
+        problems = [finding for finding in findings if finding.is_problem]
+        counts: Counter[str] = Counter()
+        for finding in problems:
+            counts[f"xla/findings/{finding.kind}"] += finding.count or 1
+        new = [finding for finding in problems if not self.has_said(finding)]
+        self._counts = dict(counts)
+        if not new:
+            return False
+        self._said.update(finding.identity for finding in new)
+        self.metrics({key: counts[key] for key in (f"xla/findings/{finding.kind}" for finding in new)}, step)
+        for finding in in_order(new):
+            self._write_text(finding, step)
+            if console and finding.kind is not Kind.STALL:  # the watchdog has printed it
+                self.print_finding(finding)
+        return True
+
+    def print_finding(self, finding: Finding) -> None:
+        """Any thread may call this."""
+        if self._main and CONSOLE not in self._faults:
+            with self._faults.guard(CONSOLE):
+                from xla_callbacks.report.terminal import print_finding
+
+                print_finding(masked_finding(finding))
+
+    def print_closing(self, summary: Summary, location: str) -> None:
+        if self._main and CONSOLE not in self._faults:
+            with self._faults.guard(CONSOLE):
+                from xla_callbacks.report.terminal import print_closing
+
+                print_closing(summary, location)
+
+    def report(self, html: str) -> None:
+        self._to_loggers(lambda logger: logger.report(html) if logger.report else None, "the report")
+
+    def _write_text(self, finding: Finding, step: int) -> None:
+        def write(logger: Logger) -> None:
+            if logger.finding:
+                from xla_callbacks.report.terminal import finding_text
+
+                shown = masked_finding(finding)
+                logger.finding(shown, finding_text(shown), step)
+
+        self._to_loggers(write, "text")
+
+    def _to_loggers(self, write: Callable[[Logger], object], what: str = "") -> None:
+        for logger in self.loggers if self._main else ():
+            whole, part = f"logging to {logger.name}", f"logging {what} to {logger.name}"
+            if whole not in self._faults and part not in self._faults:
+                try:
+                    write(logger)
+                except Exception as error:
+                    self._faults.failed(part if what else whole, error)

@@ -1,0 +1,57 @@
+"""What is done once training is over: how it ended is put down, its traces are analysed, and the page is written."""
+
+import os
+import sys
+
+from xla_callbacks.base.faults import ignoring_our_errors
+from xla_callbacks.schema.names import Status
+from xla_callbacks.schema.run import Failure, OutOfMemory, Summary
+from xla_callbacks.session.session import Session
+from xla_callbacks.storage.writer import RunWriter
+
+_TRACES_TO_ANALYSE = 3  # `xla-callbacks report` does the others
+
+
+def analyse_own_traces(session: Session, writer: RunWriter) -> None:
+    traces = [trace for trace in writer.traces if trace.analysis is None]
+    for trace in traces[:1] + traces[1:][1 - _TRACES_TO_ANALYSE :]:
+        if os.path.exists(path := writer.local_path(trace.path)):
+            with session.faults.guard("analysing the trace"):
+                from xla_callbacks.traces.document import analyse_traces
+
+                setup, thresholds = session.setup, session.options.thresholds
+                analysis = analyse_traces(
+                    [path], thresholds=thresholds, device_kind=setup.topology.device_kind, trainer=setup.trainer
+                )
+                writer.set_analysis(trace.path, analysis)
+
+
+def write_page(session: Session, writer: RunWriter, summary: Summary) -> str | None:
+    if session.placement.rank == 0:
+        with session.faults.guard("writing report.html"):
+            from xla_callbacks.report.page import render_page
+
+            writer.add_page(html := render_page(summary, writer.location))
+            return html
+    return None
+
+
+def failure(error: BaseException, step: int, session: Session) -> Failure:
+    text = ""
+    with ignoring_our_errors():
+        text = str(error).lower()
+    if "resource_exhausted" not in text and "out of memory" not in text:
+        return Failure(type(error).__name__, step)
+    shapes = {array.path: list(array.shape) for array in session.batches.latest.arrays}
+    return Failure(type(error).__name__, step, OutOfMemory(session.publisher.memory, shapes or None))
+
+
+def uncaught_error() -> BaseException | None:
+    """The exception that is ending the interpreter. In a notebook or at a prompt it may be an old one."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def status_after(error: BaseException | None) -> Status:
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return Status.FINISHED
+    return Status.INTERRUPTED if isinstance(error, KeyboardInterrupt) else Status.FAILED

@@ -1,0 +1,114 @@
+"""What every front end shares: its options, its run, and `summary()`."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from xla_callbacks.base.faults import Faults
+from xla_callbacks.base.options import resolve
+from xla_callbacks.schema import codec
+from xla_callbacks.schema.names import FigureName, Pause, Phase
+from xla_callbacks.schema.run import Summary, Throughput
+from xla_callbacks.session.context import Context
+from xla_callbacks.session.lifecycle import LiveRun
+from xla_callbacks.storage.layout import SUMMARY
+
+
+class FrontEnd:
+    """The base of `Profiler` and of each trainer's callback."""
+
+    _injected = False  # by the launcher
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = resolve(options)
+        self._created_at = time.time()
+        self._run: LiveRun | None = None  # while it lasts
+        self._last_run: LiveRun | None = None
+        self._unannounced: LiveRun | None = None  # until its closing summary is printed
+        self._joinable_in: object = None  # the last run's folder, unless that run has failed
+        self._told: set[object] | None = None  # the news of the run that an evaluation has joined
+
+    def summary(self) -> dict[str, Any]:
+        """The latest run's `summary.json` as a dict, up to the last step that the device has finished."""
+        if self._last_run is not None:
+            return codec.as_dict(self._last_run.current_summary())
+        why = "no run has begun in this process; that of a spawned one needs profiling_dir"
+        nothing_yet = Summary(steps=0, samples=0, throughput=Throughput(), absent={FigureName.THROUGHPUT: why})
+        return codec.as_dict(self._summary_of_spawned_run() or nothing_yet)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, also one for another process, has the options and no run."""
+        return {name: None if name in self._per_run() else value for name, value in vars(self).items()}
+
+    def _per_run(self) -> tuple[str, ...]:
+        return "_run", "_last_run", "_unannounced"
+
+    def _begin(self, context: Callable[[], Context], evaluation_only: bool = False) -> LiveRun | None:
+        """Start a run. An evaluation by itself joins the last run instead, so that its summary stays the latest."""
+        self._finish()
+        with Faults().guard("starting the profiler"):
+            known, last = context(), self._last_run
+            folder = self._options.profiling_dir or known.folder
+            if evaluation_only and folder == self._joinable_in and last is not None and last.reopen(known.loggers):
+                self._run, self._told = last, _news(last)
+            else:
+                self._run = self._last_run = LiveRun(self._options, known)
+                self._joinable_in, self._told = folder, None
+        return self._run
+
+    def _finish(self, error: BaseException | None = None) -> None:
+        """End the run, if there is one."""
+        run, self._run = self._run, None
+        if run is not None:
+            self._unannounced, folder, self._joinable_in = run, self._joinable_in, None
+            with run.faults.guard("closing the run"):
+                run.finish(error)
+            if error is None:  # an evaluation that joined a failed run would end it as finished
+                self._joinable_in = folder
+            else:
+                self._told = None
+
+    def _print_closing(self) -> None:
+        """After an evaluation that joined a run, only if the last one lacked something."""
+        run, self._unannounced = self._unannounced, None
+        if run is not None:
+            with run.faults.guard("the closing summary"):
+                if self._told is None or not _news(run) <= self._told:
+                    run.print_closing()
+
+    def _is_spare(self, callbacks: Iterable[object]) -> bool:
+        """The launcher's callback stands down beside one of the user's."""
+        return self._injected and any(isinstance(other, FrontEnd) and not other._injected for other in callbacks)
+
+    def _section(self, name: str | None) -> None:
+        if self._run is not None and self._run.session.tracer.is_recording:
+            self._run.events.section(name)
+
+    @contextlib.contextmanager
+    def _pause(self, kind: Phase | Pause) -> Iterator[None]:
+        run = self._run
+        if run is not None:
+            run.events.pause_begin(kind)
+        try:
+            yield
+        finally:
+            if run is not None and not run.is_finished:
+                run.events.pause_end()
+
+    def _summary_of_spawned_run(self) -> Summary | None:
+        """After a spawn, the run was a copy's, and only its folder tells of it."""
+        try:
+            content = Path(os.fspath(self._options.profiling_dir or "\0"), SUMMARY).read_bytes()
+            summary = codec.checked(codec.parsed(content), Summary)
+        except (OSError, ValueError):
+            return None
+        return summary if (summary.started_at or 0.0) >= self._created_at else None
+
+
+def _news(run: LiveRun) -> set[object]:
+    summary = run.summary()
+    problems = {(finding.kind, finding.phase) for finding in summary.findings if finding.is_problem}
+    return {*problems, *(trace.path for trace in summary.traces)}
