@@ -80,19 +80,20 @@ pathlib.Path(sys.argv[1]).write_bytes(session.stop())
 """
 # The peak comes from /proc, because getrusage's starts from the parent's.
 MEASURE = """
-import json, re, sys, time
+import json, pathlib, re, sys, time
 {imports}
 start = time.perf_counter(), time.process_time()
 {work}
 seconds, cpu_seconds = time.perf_counter() - start[0], time.process_time() - start[1]
-print(json.dumps([seconds, cpu_seconds, int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1024]))
+peak = int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
+print(json.dumps([seconds, cpu_seconds, peak / 1024]))
 """
 OURS = MEASURE.format(
     imports="from xla_callbacks.traces.document import analyse_traces",
     work="assert analyse_traces(sys.argv[1:]).programs",
 )
 XPROF = MEASURE.format(
-    imports="import pathlib; from xprof.convert.raw_to_tool_data import xspace_to_tool_data, xspace_to_tool_names",
+    imports="from xprof.convert.raw_to_tool_data import xspace_to_tool_data, xspace_to_tool_names",
     work="""
 for tool in ("overview_page", "hlo_stats", "roofline_model", "memory_profile"):
     assert xspace_to_tool_data(sys.argv[1:], tool, {})[0], tool
@@ -133,7 +134,7 @@ def cpu_steps(folder: Path) -> bytes:
 
 
 def tpu_step(folder: Path) -> bytes:
-    """One step of 5,000 distinct ops on each of four devices, with the stats and the program that a TPU records."""
+    """One step of 5,000 distinct ops on each of four devices, with a TPU's stats and its program."""
     rng, recording = random.Random(0), Recording("made-up")
     categories = rng.choices(["convolution fusion", "loop fusion", "copy-done", "all-reduce"], [3, 5, 2, 0.2], k=5000)
     for device in (f"/device:TPU:{index}" for index in range(4)):
@@ -163,7 +164,7 @@ def tpu_step(folder: Path) -> bytes:
 
 
 def chain_of_ops(count: int) -> bytes:
-    """A program in which each op negates the result of the last, and a buffer lives for 100 ops."""
+    """Each op negates the result of the last, and a buffer lives for 100 ops."""
     shape, size = {"type": 16, "dimensions": [512, 1024], "layout": {"minor_to_major": [1, 0]}}, 2**20
     keys = range(1, count + 1)
     instructions = [

@@ -1,5 +1,8 @@
 """A trace that torch_xla really recorded, read by us and by xprof."""
 
+import gzip
+import json
+import os
 import subprocess
 import sys
 from collections import Counter
@@ -7,9 +10,11 @@ from collections import Counter
 import pytest
 
 from tests.unit.traces.builders import analysed
+from tests.unit.traces.test_real_traces import FOLDER as REAL_TRACES
 from xla_callbacks.traces import rankings
 
 profile_data = pytest.importorskip("xprof.profile_data")
+convert = pytest.importorskip("xprof.convert.raw_to_tool_data")
 
 # Step 12 runs a second graph for a read, and step 13 compiles for a batch of another size.
 RECORD = """
@@ -49,14 +54,34 @@ for number in (5, 6):
         model(torch.ones(8, 256).to(device)).sum().backward()
 wait_device_ops()
 xp.stop_trace()
+
+for number in range(6):
+    if number == 2:
+        wait_device_ops()
+        xp.start_trace(sys.argv[3])
+    with xp.Trace("encoder"):
+        result = model(torch.ones(300, 256).to(device))
+    torch_xla.sync()
+wait_device_ops()
+xp.stop_trace()
+
+model = torch.nn.Linear(8, 8)
+loader = torch.utils.data.DataLoader(torch.ones(4, 8), collate_fn=lambda rows: time.sleep(0.01) or torch.stack(rows))
+with torch.profiler.profile(schedule=torch.profiler.schedule(wait=0, warmup=1, active=3, repeat=1)) as profile:
+    for batch in loader:
+        model(batch).sum().backward()
+        profile.step()
+profile.export_chrome_trace(sys.argv[4] + "/eager.pt.trace.json.gz")
 """
 
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    ours, users = tmp_path_factory.mktemp("ours"), tmp_path_factory.mktemp("users")
-    subprocess.run([sys.executable, "-c", RECORD, ours, users], check=True, timeout=300)
-    return ours, users
+    made = [tmp_path_factory.mktemp(name) for name in ("ours", "users", "unmarked", "eager")]
+    script = tmp_path_factory.mktemp("script") / "record.py"
+    script.write_text(RECORD)
+    subprocess.run([sys.executable, script, *made], check=True, timeout=300, env={**os.environ, "XLA_HLO_DEBUG": "1"})
+    return made
 
 
 def xprof_ops(path):
@@ -112,3 +137,66 @@ def test_both_files_of_a_users_own_trace_agree(folders):
     assert from_xplane["traced_steps"] == from_json["traced_steps"] == [5, 6]
     (one,), (other,) = from_xplane["devices"], from_json["devices"]
     assert one["categories"] == pytest.approx(other["categories"], abs=1e-7)
+
+
+def xprof_tool(path, tool, **options):
+    return json.loads(convert.xspace_to_tool_data([str(path)], tool, options)[0])
+
+
+def xprof_table(table):
+    columns = [column["id"] for column in table["cols"]]
+    return [dict(zip(columns, (cell and cell["v"] for cell in row["c"]), strict=True)) for row in table["rows"]]
+
+
+def alone(source, folder):
+    """xprof writes its caches beside a file, and cannot unpack one."""
+    data = source.read_bytes()
+    (folder / "host.xplane.pb").write_bytes(gzip.decompress(data) if source.suffix == ".gz" else data)
+    return folder / "host.xplane.pb"
+
+
+def assert_programs_agree_with_xprof(path):
+    convert.xspace_to_tool_names([str(path)])  # writes out the programs
+    programs = analysed([str(path)])["programs"]
+    assert programs
+    for program in programs:
+        theirs = xprof_tool(path, "memory_viewer", module_name=program["name"], memory_space="0")
+        peak, unpadded = (theirs.get(key, 0) * 2**20 for key in ("peakHeapMib", "peakUnpaddedHeapMib"))
+        assert program["peak_bytes"] == pytest.approx(peak, rel=0.002)
+        assert program["padding_bytes"] == pytest.approx(peak - unpadded, abs=0.002 * peak)
+        # xprof lumps the buffers under 16 KiB together.
+        sizes = [buffer["bytes"] for buffer in program["largest_buffers"] if buffer["bytes"] > 2**14]
+        listed = [buffer for buffer in theirs.get("maxHeapBySize", []) if "shapeString" in buffer]
+        assert sizes == [round(buffer["logicalBufferSizeMib"] * 2**20) for buffer in listed[: len(sizes)]]
+
+
+def test_what_fills_memory_agrees_with_xprof(folders, tmp_path):
+    assert_programs_agree_with_xprof(alone(next(folders[0].glob("*.xplane.pb")), tmp_path))
+
+
+@pytest.mark.skipif(not REAL_TRACES.is_dir(), reason="REAL_TRACES does not name their folder")
+@pytest.mark.parametrize("name", ["torchprime_cnn_tpu.xplane.pb.gz", "tpu_v6e_4chip.xplane.pb"])
+def test_a_real_tpus_roofline_and_memory_agree_with_xprof(name, tmp_path):
+    path = alone(REAL_TRACES / name, tmp_path)
+    theirs = {(row["program_id"], row["hlo_op_name"]): row for row in xprof_table(xprof_tool(path, "hlo_stats"))}
+    for op in analysed([str(path)])["top_ops"]:
+        row = theirs[op["module"][:-1].rpartition("(")[2], op["name"]]
+        ours = [op["seconds"] * 1e6, (op["flops_per_second"] or 0) / 1e9, (op["hbm_bytes_per_second"] or 0) / 2**30]
+        assert ours == pytest.approx([row["total_self_time"], row["model_flop_rate"], row["hbm_bw"]], rel=0.002)
+        assert (op["flops_per_byte"] or 0) == pytest.approx(row["operational_intensity"], rel=0.002)
+        assert op["bound"] == {"Compute": "compute", "Unknown": None}.get(row["bound_by"], "memory")
+    assert_programs_agree_with_xprof(path)
+
+
+def test_steps_without_markers_and_the_lines_of_ops(folders):
+    document = analysed([str(folders[2])])
+    assert (len(document["steps"]), document["steps_inferred"]) == (4, True)
+    op = next(op for op in document["top_ops"] if op["scope"] == "encoder")
+    assert op["framework_op"].startswith("aten__") and op["site"]["file"].endswith("record.py")
+
+
+def test_a_trace_that_torch_profiler_recorded(folders):
+    document = analysed([str(folders[3])])
+    (host,) = document["hosts"]
+    assert (document["traced_steps"], host["framework"], document["devices"]) == ([1, 2, 3], "torch", [])
+    assert host["parts"]["input"] >= 0.03 and "aten::addmm" in [op["name"] for op in document["host_ops"]]

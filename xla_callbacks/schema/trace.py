@@ -44,6 +44,12 @@ class Framework(OpenWord):
     JAX = "jax"
 
 
+_PYTHON_LABELS: dict[Framework | None, str] = {
+    Framework.TORCH: "running Python and operators",
+    Framework.JAX: "calling jitted functions",
+}
+
+
 class FlopsSource(OpenWord):
     """Where the FLOPs behind a run's MFU come from."""
 
@@ -115,10 +121,8 @@ class TracedHost(Struct, kw_only=True):
     allocation_wait_seconds: float | None = None
 
     def label_of(self, part: Part) -> str:
-        """How people read a part of this host's time. Eager PyTorch builds no graph."""
-        return (
-            "running Python and operators" if part is Part.TRACING and self.framework is Framework.TORCH else part.label
-        )
+        """How people read a part of this host's time. Only torch_xla builds a graph in every step."""
+        return _PYTHON_LABELS.get(self.framework, part.label) if part is Part.TRACING else part.label
 
 
 class Overlap(Struct, frozen=True):
@@ -161,6 +165,7 @@ class TracedDevice(Struct, kw_only=True):
     step_busy_seconds: list[float] = field(default_factory=list)
     step_collective_seconds: list[float] = field(default_factory=list)
     model: str | None = None
+    compute_capability: int | None = None  # of a GPU: the major version
     busy_classes: dict[OpClass, float] | None = None  # `busy_seconds` split up, with each moment counted once
     background: BackgroundWork | None = None
     flops_per_step: float | None = None

@@ -57,7 +57,7 @@ class Capture:
             return start, end
         launches = self.trace.start[self.landmarks.acts(LAUNCHES, track=markers.track)]
         dropped_until = self.trace.end[self.landmarks.rows("dropped")].max(initial=-np.inf)
-        signs = RecordingSigns(markers, parts, launches, self.program_runs, dropped_until)
+        signs = RecordingSigns(end - start, markers, parts, launches, self.program_runs, dropped_until)
         first, last = float(self.working.starts[0]), float(self.working.ends[-1])
         return first if signs.was_missed(start, first, FIRST) else start, last if signs.was_missed(
             last, end, LAST

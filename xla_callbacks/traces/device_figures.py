@@ -35,6 +35,7 @@ def device_figures(capture: Capture, index: int, host: str) -> TracedDevice:
         host=host,
         kind=device.kind,
         model=device.model,
+        compute_capability=device.compute_capability,
         busy_seconds=seconds(busy.length),
         async_seconds=seconds(working - busy.length) if device.is_cpu else None,
         idle_seconds=seconds(window - working),
@@ -74,11 +75,12 @@ def _add_overlaps(entry: TracedDevice, device: Device, classes: dict[OpClass, fl
     """Overlaps come from the host's clock and self times from the device's, so each is capped by its sides."""
     ran, collectives, moving = device.by_class, classes[OpClass.COLLECTIVE], classes[OpClass.DATA_MOVEMENT]
     copies = device.ops.during([kind.is_copy for kind in device.ops.kinds])
-    compute, computing = device.computing, sum(classes[name] for name in COMPUTING)
+    computing = sum(classes[name] for name in COMPUTING)
+    compute = NEVER if device.is_serial else device.computing  # then there is nothing to search for
     hidden = ran[OpClass.COLLECTIVE].shared(compute)
     entry.exposed_collective_seconds = seconds(np.clip(ran[OpClass.COLLECTIVE].length - hidden, 0, collectives))
     entry.copy_wait_seconds = seconds(np.clip(copies.length - copies.shared(compute), 0, moving))
-    both = ran[OpClass.MATRIX].shared(ran[OpClass.VECTOR])
+    both = 0.0 if device.is_serial else ran[OpClass.MATRIX].shared(ran[OpClass.VECTOR])
     entry.overlap = Overlap(
         matrix_vector=seconds(min(both, classes[OpClass.MATRIX], classes[OpClass.VECTOR])),
         compute_collective=seconds(min(hidden, collectives, computing)),
@@ -86,13 +88,8 @@ def _add_overlaps(entry: TracedDevice, device: Device, classes: dict[OpClass, fl
     )
     if len(device.background.rows):
         sent, copied = (_under_way(device, name) for name in (OpClass.COLLECTIVE, OpClass.DATA_MOVEMENT))
-        times = (
-            sent.length,
-            min(sent.shared(compute), computing),
-            copied.length,
-            min(copied.shared(compute), computing),
-        )
-        entry.background = BackgroundWork(*map(seconds, times))
+        sent_hidden, copied_hidden = (min(time.shared(device.computing), computing) for time in (sent, copied))
+        entry.background = BackgroundWork(*map(seconds, (sent.length, sent_hidden, copied.length, copied_hidden)))
 
 
 def _under_way(device: Device, op_class: OpClass) -> Intervals:

@@ -9,14 +9,14 @@ from functools import cache, cached_property
 import numpy as np
 
 from xla_callbacks.schema.trace import OpClass
-from xla_callbacks.traces.figures import PICOSECONDS, clipped
+from xla_callbacks.traces.figures import PICOSECONDS, clipped, whole_number
 from xla_callbacks.traces.intervals import NEVER, Intervals, by_track, outermost, self_times
 from xla_callbacks.traces.landmarks import Landmarks
 from xla_callbacks.traces.op_kinds import CLASSES, OpKind, describe, origin
 from xla_callbacks.traces.programs import Programs
 from xla_callbacks.traces.readers.kineto import ANNOTATIONS
 from xla_callbacks.traces.roofline import Peaks, Roofline
-from xla_callbacks.traces.table import Floats, Ints, Label, Mask, Trace, look_up
+from xla_callbacks.traces.table import Floats, Ints, Label, Mask, Trace, as_number, look_up
 
 KindOf = Callable[[int], OpKind]  # from the index of a label
 
@@ -76,6 +76,7 @@ class Device:
     executions: Floats  # when each run of a program began
     peaks: Peaks
     model: str | None = None
+    compute_capability: int | None = None
     programs: list[str | None] = field(default_factory=list)  # of each kind of op, as "name(id)" if the id is known
 
     @property
@@ -85,6 +86,16 @@ class Device:
     @cached_property
     def working(self) -> Intervals:
         return Intervals.covering(self.ops.start, self.ops.finish)
+
+    @cached_property
+    def is_serial(self) -> bool:
+        """Whether no op but a loop or a call ever overlaps another, as on a TPU."""
+        ops = self.ops
+        start, finish = ops.start, ops.finish
+        if any(is_container := [kind.is_container for kind in ops.kinds]):
+            own = ~np.array(is_container)[ops.kind]
+            start, finish = start[own], finish[own]
+        return bool((start[1:] >= finish[:-1]).all())
 
     @cached_property
     def by_class(self) -> dict[OpClass, Intervals]:
@@ -178,6 +189,7 @@ def _accelerator(trace: Trace, match: re.Match[str], lines: dict[str, list[Ints]
         executions=trace.start[modules],
         peaks=Peaks.stated_in(stats),
         model=clipped(stats.get("model") or stats.get("gpu_device_name", ""), 60) or None,
+        compute_capability=whole_number(as_number(stats.get("compute_cap_major"))),
     )
 
 

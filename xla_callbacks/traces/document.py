@@ -1,5 +1,7 @@
 """From trace files to the document that docs/trace-analysis.md describes."""
 
+import contextlib
+import gc
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -34,6 +36,19 @@ CLOCK_SKEW_SECONDS = 60  # between the hosts of one job
 _COLLECTIVE = CLASSES.index(OpClass.COLLECTIVE)
 
 
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """An analysis makes many objects and no cycles, so the garbage collector would take a tenth of its time in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collecting()
 def analyse_traces(
     paths: Sequence[str],
     *,

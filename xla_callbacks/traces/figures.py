@@ -27,5 +27,7 @@ def whole_number(value: float) -> int | None:
 
 def clipped(text: str, most: int = 100) -> str:
     """A name from a trace, which can be of any length and hold any character."""
+    if len(text) <= most and text.isprintable():
+        return text
     text = plain(text[: most + 1])
     return text if len(text) <= most else text[: most - 3] + "..."

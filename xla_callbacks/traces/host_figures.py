@@ -77,7 +77,7 @@ def step_work(capture: Capture) -> list[tuple[Floats, Floats]]:
 def _work_by_step(device: Device, step: Ints, count: int) -> tuple[Floats, Floats]:
     ops = device.ops
     listed = np.flatnonzero((step >= 0) & (step < count))
-    chosen = (listed[step[listed] == index] for index in range(count))
+    chosen = (listed[own] for own in (step[listed] == np.arange(count)[:, None]))
     working = np.array([Intervals.covering(ops.start[own], ops.finish[own]).length for own in chosen])
     op_class = np.array([CLASSES.index(kind.op_class) for kind in ops.kinds], np.int8)[ops.kind[listed]]
     cells = np.bincount(step[listed] * len(CLASSES) + op_class, device.self_time[listed], count * len(CLASSES))

@@ -23,6 +23,8 @@ class Intervals:
             starts, ends = starts[lasting], ends[lasting]
         if not len(starts):
             return cls(starts, ends)
+        if (starts[1:] > ends[:-1]).all():  # in order and apart already, as most of a device's ops are
+            return cls(starts, ends)
         if (starts[1:] < starts[:-1]).any():
             order = np.argsort(starts, kind="stable")
             starts, ends = starts[order], ends[order]
@@ -64,14 +66,14 @@ class Intervals:
             return self
         return self & Intervals(np.append(-np.inf, other.ends), np.append(other.starts, np.inf))
 
-    @property
+    @cached_property
     def length(self) -> float:
         return float((self.ends - self.starts).sum())
 
     def shared(self, other: "Intervals") -> float:
         """The length of `self & other`, without building it."""
         few, many = sorted((self, other), key=len)
-        return float(many.within(few.starts, few.ends).sum())
+        return float(many.within(few.starts, few.ends).sum()) if few else 0.0
 
     def within(self, starts: Floats, ends: Floats) -> Floats:
         """How much of the set lies in each of the given intervals."""

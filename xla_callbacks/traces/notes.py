@@ -7,8 +7,7 @@ from xla_callbacks.schema.trace import Framework, OpTime, TracedDevice
 from xla_callbacks.traces.capture import Capture
 from xla_callbacks.traces.figures import seconds
 from xla_callbacks.traces.host_figures import STEPS
-
-NOTICEABLE_FRACTION = 0.02  # of the window
+from xla_callbacks.traces.recording import NOTICEABLE_FRACTION
 
 
 def notes_on(capture: Capture, devices: list[TracedDevice], ops: list[OpTime], unreadable: int) -> Iterator[str]:
@@ -60,6 +59,6 @@ def _on_programs(capture: Capture, devices: list[TracedDevice], ops: list[OpTime
         yield "The trace does not state the chip's peaks (an .xplane.pb file does), so there is no roofline."
     if capture.framework is Framework.TORCH_XLA and not any(op.site or op.framework_op for op in ops):
         yield (
-            "For each op's line, start Python with XLA_HLO_DEBUG=1, which slows the building of graphs; "
+            "For each op's line, start Python with XLA_HLO_DEBUG=1, which can double its time to build a graph; "
             'xp.Trace("name") then names modules.'
         )

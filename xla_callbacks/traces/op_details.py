@@ -23,9 +23,12 @@ class OpDetails(NamedTuple):
     site: Site | None = None
 
 
+NO_DETAILS = OpDetails()
+
+
 def details_of(label: Label, kind: OpKind, program: Program | None) -> OpDetails:
     """From the op's program if the trace holds it, and else from the op's own events."""
-    stack, meaning = recorded_stack(label), meaning_from_text(label.hlo_text, kind.category)
+    stack, meaning = recorded_stack(label), meaning_from_text(label.hlo_text, kind.category, kind.framework_op)
     results = shapes_in(_OPCODE.split(label.hlo_text[:20_000], maxsplit=1)[0])
     shape = f"({', '.join(results)})" if len(results) > 1 else "".join(results)
     if program and (instruction := program.instructions.get(instruction_name(label))) is not None:

@@ -59,8 +59,13 @@ def meaning_of(program: Program, instruction: HloMessage) -> str | None:
     return next((meaning for opcode, meaning in _MEANINGS.items() if opcode in opcodes), None)
 
 
-def meaning_from_text(long_name: str, category: str) -> str | None:
+def meaning_from_text(long_name: str, category: str, framework_op: str | None) -> str | None:
     """From an op's line of HLO text, or else from its category."""
+    if category.startswith("convolution") and framework_op:
+        if "conv" in framework_op:
+            return _MEANINGS["convolution"]
+        if re.search("dot|mm$|matmul|linear|einsum", framework_op):
+            return _MATMUL
     if category in _FUSIONS:
         return _FUSIONS[category]
     opcode = _plain(match[1] if (match := _OPCODE.search(long_name[:20_000])) else category)

@@ -37,6 +37,7 @@ class ProgramRuns:
             start = device.executions if len(device.executions) else _starts_by_first_op(device)
             first_ops = ops.kind[order[np.searchsorted(starts, start)]]
             names = [device.programs[kind] or "" for kind in first_ops.tolist()]
+            starts = starts[np.array([bool(program) for program in device.programs])[ops.kind[order]]]  # not copies
         edges = np.append(start, np.inf)
         counts = np.diff(np.searchsorted(starts, edges)).astype(float)
         return cls(names, start, counts, device.working.within(edges[:-1], edges[1:]), overhang)

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
@@ -15,13 +16,14 @@ from xla_callbacks.traces.devices import Device
 from xla_callbacks.traces.eager import host_operators, launching_operators
 from xla_callbacks.traces.figures import PICOSECONDS, clipped, ratio, seconds
 from xla_callbacks.traces.intervals import outermost
-from xla_callbacks.traces.op_details import OpDetails, details_of, program_label
+from xla_callbacks.traces.op_details import NO_DETAILS, OpDetails, details_of, program_label
 from xla_callbacks.traces.op_kinds import OpKind
 from xla_callbacks.traces.roofline import BYTES, FLOPS, HBM_BYTES
 from xla_callbacks.traces.table import Floats
 
 OPS, CATEGORIES, FRAMEWORK_OPS, SCOPES = 15, 15, 10, 12
 DETAILED_OPS = 100  # of each file; the top ops of all files together are among them
+ASYNCHRONOUS = 2  # an op that seems this many times as fast as the chip only starts or awaits work that runs beside it
 USUAL_LAUNCHER = 0.9  # the share of a kernel's time that one operator must have launched, to be named as its source
 
 Key = TypeVar("Key", bound=Hashable)
@@ -39,13 +41,16 @@ class OpSums(NamedTuple):
     compute_seconds: float
     memory_seconds: float
 
+    def plus(self, other: "OpSums") -> "OpSums":
+        return OpSums(*map(operator.add, self, other))
+
 
 @dataclass(slots=True)
 class _RankedOp:
     """One op of one program, on all devices."""
 
     kind: OpKind
-    sums: Floats
+    sums: OpSums
     details: OpDetails
 
 
@@ -86,7 +91,7 @@ class Rankings:
             if (known := self._ops.get(key)) is None:
                 self._ops[key] = op
             else:
-                self._ops[key] = _RankedOp(op.kind, known.sums + op.sums, max(known.details, op.details, key=any))
+                self._ops[key] = _RankedOp(op.kind, known.sums.plus(op.sums), max(known.details, op.details, key=any))
         for own, more in (
             (self._spans, other._spans),
             (self._launchers, other._launchers),
@@ -109,16 +114,17 @@ class Rankings:
         np.add.at(sums, same, np.concatenate([_sums(device) for device in devices]))
         launchers = self._add_launchers(capture) if trace.is_eager else {}
         examples = {}
-        for (label, program), index in first.items():
+        distinct = map(OpSums._make, sums[list(first.values())].tolist())
+        for ((label, program), index), own in zip(first.items(), distinct, strict=True):
             device, number = places[index]
             kind = device.ops.kinds[number]
             if kind.framework_op is None and kind.name in launchers:
                 kind = kind._replace(framework_op=launchers[kind.name])
             key = (program_label(trace.labels[label], program), kind.name, kind.category, kind.framework_op)
             if key in self._ops:
-                self._ops[key].sums += sums[index]
+                self._ops[key].sums = self._ops[key].sums.plus(own)
             else:
-                self._ops[key], examples[key] = _RankedOp(kind, sums[index], OpDetails()), (label, program)
+                self._ops[key], examples[key] = _RankedOp(kind, own, NO_DETAILS), (label, program)
         for key, op in self._top_ops(max(DETAILED_OPS, OPS)):
             label, program = examples[key]
             op.details = details_of(trace.labels[label], op.kind, capture.programs.named(program))
@@ -188,7 +194,7 @@ class Rankings:
         return heapq.nlargest(SCOPES, scopes.values(), key=lambda s: max(s.host_seconds or 0, s.device_seconds or 0))
 
     def _op_time(self, program: str | None, op: _RankedOp, whole: float) -> OpTime:
-        kind, sums = op.kind, OpSums(*op.sums.tolist())
+        kind, sums = op.kind, op.sums
         own_seconds, least = sums.time / PICOSECONDS, max(sums.compute_seconds, sums.memory_seconds)
         bound = Bound.COMPUTE if sums.compute_seconds > sums.memory_seconds else Bound.MEMORY
         return OpTime(
@@ -207,7 +213,9 @@ class Rankings:
             flops_per_byte=ratio(sums.flops, sums.bytes),
             hbm_bytes_per_second=ratio(sums.hbm_bytes or None, own_seconds),
             bound=bound if least > 0 else None,
-            roofline_fraction=ratio(min(least, own_seconds), own_seconds) if least > 0 else None,
+            roofline_fraction=ratio(min(least, own_seconds), own_seconds)
+            if 0 < least < ASYNCHRONOUS * own_seconds
+            else None,
             meaning=op.details.meaning,
             shape=op.details.shape,
             scope=clipped("/".join(kind.scopes)) or None,
@@ -215,16 +223,16 @@ class Rankings:
         )
 
     def _top_ops(self, count: int) -> list[tuple[tuple[str | None, str, str, str | None], _RankedOp]]:
-        return heapq.nlargest(count, self._ops.items(), key=lambda item: item[1].sums[1])
+        return heapq.nlargest(count, self._ops.items(), key=lambda item: item[1].sums.time)
 
     def _whole(self) -> float:
-        return float(sum(op.sums[1] for op in self._ops.values()))
+        return float(sum(op.sums.time for op in self._ops.values()))
 
     def _by(self, groups: Callable[[OpKind], Iterable[Key]]) -> dict[Key, _CallTotal]:
         totals: dict[Key, _CallTotal] = defaultdict(_CallTotal)
         for op in self._ops.values():
             for group in groups(op.kind):
-                totals[group].add(*op.sums[:2].tolist())
+                totals[group].add(op.sums.calls, op.sums.time)
         return totals
 
 

@@ -11,12 +11,14 @@ from xla_callbacks.traces.steps import Steps
 from xla_callbacks.traces.table import Floats
 
 FIRST, LAST = 0, -1
+NOTICEABLE_FRACTION = 0.02  # of a trace
 
 
 @dataclass(frozen=True)
 class RecordingSigns:
     """What tells whether the time before the first op, or after the last, was recorded. No trace states it."""
 
+    known_length: float  # of all that the host and the devices did
     markers: Steps
     parts: dict[Part, Intervals]
     launches: Floats  # when the host started each program
@@ -35,4 +37,4 @@ class RecordingSigns:
             steps = int(np.count_nonzero((start <= self.markers.start) & (self.markers.end <= end)))
             return (steps >= 1 and launches >= 2) if len(self.launches) else steps >= 2
         feeding = self.parts[Part.INPUT].shared(time) + self.parts[Part.TRANSFER].shared(time)
-        return launches >= 2 or feeding <= time.length / 2
+        return launches >= 2 or (feeding <= time.length / 2 and time.length > NOTICEABLE_FRACTION * self.known_length)

@@ -77,7 +77,8 @@ class Column(NamedTuple):
 
     @classmethod
     def of(cls, rows: Ints, values: Floats) -> "Column":
-        if not (usable := np.abs(values) <= LARGEST_NUMBER).all():
+        if not -LARGEST_NUMBER <= values.min(initial=0) <= values.max(initial=0) <= LARGEST_NUMBER:
+            usable = np.abs(values) <= LARGEST_NUMBER
             rows, values = rows[usable], values[usable]
         order = np.argsort(rows, kind="stable") if (rows[1:] < rows[:-1]).any() else slice(None)
         return cls(rows[order], values[order])

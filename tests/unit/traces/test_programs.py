@@ -146,6 +146,10 @@ def test_a_damaged_program_never_crashes(analyse_xplane):
         assert analyse_xplane(running(bytes(data), used=99))["step_seconds"] == 0.01
 
 
+def test_a_name_that_is_not_text_loses_the_program(analyse_xplane):
+    assert analyse_xplane(running(compiled().replace(b"dot", b"\xffot")))["programs"] == []
+
+
 def test_a_programs_text_stays_text(tmp_path):
     data = running(compiled(file=b"a<script>\x1b[2J\xff.py"), used=99).xplane()
     page = render_page(analyse_traces([write(tmp_path / "t", data)]), "t")

@@ -46,6 +46,16 @@ def test_the_batch_size_changes_nothing(monkeypatch):
     assert {split.label_of(row).name for row in split.column("step_num").rows} == {"train"}
 
 
+@pytest.mark.parametrize("size", [1, 7, 50])
+def test_a_line_may_be_cut_into_pieces_anywhere(monkeypatch, size):
+    space = PROTO["Space"].FromString(training(steps=7).xplane())
+    for event in space.planes[0].lines[0].events[::3]:
+        event.stats.add(id=99, data=b"\x22\x04\x08\x01\x10\x01" * 3)  # looks like events
+    whole = read(space.SerializeToString())
+    monkeypatch.setattr(xplane, "PIECE_BYTES", size)
+    assert rows(read(space.SerializeToString())) == rows(whole) and len(whole) == 28
+
+
 def test_stats_of_every_type_unknown_fields_and_events_without_a_time():
     space = PROTO["Space"].FromString(Recording().host("a", 0, 1, size=1, graph_hash="x").xplane())
     line = space.planes[0].lines[0]

@@ -112,8 +112,10 @@ def test_a_gpus_model_and_memory_come_from_the_header(tmp_path):
     state = {"Device Type": 1, "Device Id": 0, "Total Allocated": 99}
     events.append({"ph": "i", "name": "[memory]", "pid": HOST, "tid": 1, "ts": 5, "args": state})
     document = analysed(
-        saved(tmp_path, events, deviceProperties=[{"id": 0, "name": "NVIDIA X", "totalGlobalMem": 100}])
+        saved(
+            tmp_path, events, deviceProperties=[{"id": 0, "name": "NVIDIA X", "totalGlobalMem": 100, "computeMajor": 7}]
+        )
     )
     fixes = {finding["kind"]: finding["fix"] for finding in document["findings"]}
     assert document["devices"][0]["model"] == "NVIDIA X" and "torch.utils.checkpoint" in fixes["memory_pressure"]
-    assert "pin_memory" in fixes["transfer_bound"] and 'autocast("cuda"' in fixes["low_precision_unused"]
+    assert "pin_memory" in fixes["transfer_bound"] and '"cuda", dtype=torch.float16' in fixes["low_precision_unused"]

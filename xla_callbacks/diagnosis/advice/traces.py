@@ -69,6 +69,14 @@ USE_BFLOAT16 = Advice(
     huggingface="train in bfloat16 with --bf16",
     accelerate='train in bfloat16 with Accelerator(mixed_precision="bf16")',
 )
+USE_FLOAT16 = Advice(
+    "trace_use_float16",
+    'this GPU has no bfloat16, so run the forward pass under torch.autocast("cuda", dtype=torch.float16) and scale '
+    "the loss with torch.amp.GradScaler",
+    lightning='train in float16 with Trainer(precision="16-mixed")',
+    huggingface="train in float16 with --fp16",
+    accelerate='train in float16 with Accelerator(mixed_precision="fp16")',
+)
 CAST_TO_BFLOAT16 = Advice("cast_to_bfloat16", "cast activations and the operands of matrix ops to jnp.bfloat16")
 MORE_WORK_PER_BYTE = Advice(
     "more_work_per_byte",

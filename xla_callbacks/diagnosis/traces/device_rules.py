@@ -70,12 +70,13 @@ def _precision(evidence: HostEvidence) -> Iterator[Finding]:
     if not matrix:
         return
     low = sum(device.classes[OpClass.MATRIX] * (device.low_precision_fraction or 0) for device in known) / matrix
-    share = matrix / max(sum(sum(device.classes.values()) for device in known), matrix)
+    busy = [device.busy_classes or device.classes for device in known]
+    share = sum(classes[OpClass.MATRIX] for classes in busy) / (sum(sum(classes.values()) for classes in busy) or 1)
     if low < LOW_PRECISION_FRACTION and share > evidence.thresholds.bound_fraction:
         found = evidence.finding(
             Kind.LOW_PRECISION_UNUSED,
             Severity.INFO,
-            f"matrix ops take {percent(share)} of the device's time, and {percent(1 - low)} of that has operands "
+            f"matrix ops take {percent(share)} of the device's busy time, and {percent(1 - low)} of that has operands "
             "of 32 bits or more",
             evidence.use_bfloat16(),
         )

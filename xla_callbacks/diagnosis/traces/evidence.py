@@ -1,6 +1,5 @@
 """What the trace rules are given: one host's figures, and no events."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
@@ -11,6 +10,8 @@ from xla_callbacks.diagnosis.advice import traces as advice
 from xla_callbacks.schema.findings import Finding, Remedy
 from xla_callbacks.schema.names import Kind, Phase, Severity
 from xla_callbacks.schema.trace import Allocator, Framework, OpTime, ProgramMemory, TracedDevice, TracedHost
+
+FIRST_GPU_WITH_BFLOAT16 = 8  # by compute capability
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,10 @@ class HostEvidence:
             return advice.CAST_TO_BFLOAT16()
         if self.host.framework is not Framework.TORCH:
             return advice.USE_BFLOAT16("xla")
-        is_nvidia = any(re.search("NVIDIA|Tesla", device.model or "") for device in self.devices)
-        return advice.USE_BFLOAT16("cuda" if is_nvidia else None)
+        generation = min((device.compute_capability or 0 for device in self.devices), default=0)  # only CUDA's have one
+        if 0 < generation < FIRST_GPU_WITH_BFLOAT16:
+            return advice.USE_FLOAT16()
+        return advice.USE_BFLOAT16("cuda" if generation else None)
 
     def finding(
         self,

@@ -34,9 +34,10 @@ _USES = {
 
 
 def trace_report(trace: TraceAnalysis, location: str, viewer: Command | None = None) -> Report:
+    roofline = trace_roofline.chart(trace)
     sections = [
         section("Where the time went", _timeline(trace), _host_time(trace), _device_time(trace)),
-        section("Roofline", trace_roofline.chart(trace), trace_roofline.ops(trace)),
+        section("Roofline" if roofline else "FLOPs and bytes", roofline, trace_roofline.ops(trace)),
         section("Memory", tables.memory(trace), *trace_memory.blocks(trace)),
         section("Devices", tables.devices(trace), tables.overlap(trace), tables.background(trace)),
         section("Hosts and steps", tables.hosts(trace), tables.steps(trace), tables.compiles(trace)),

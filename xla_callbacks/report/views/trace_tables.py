@@ -28,7 +28,7 @@ class TextCell(str):
 
 def text(value: object) -> TextCell:
     """GPU kernels have names of thousands of characters. The start is kept, so that a search still finds them."""
-    name = ABSENT if value is None else str(value)
+    name = ABSENT if value is None else str(value).removeprefix("void ")
     return TextCell(name if len(name) <= LONGEST_NAME else name[: LONGEST_NAME - 3] + "...")
 
 

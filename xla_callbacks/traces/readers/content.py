@@ -7,6 +7,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import IO
 
+import numpy as np
+
 from xla_callbacks.base.text import size
 from xla_callbacks.traces.readers import limits
 from xla_callbacks.traces.readers.chrome import read_chrome
@@ -43,7 +45,7 @@ def read_trace(file: IO[bytes], file_bytes: int, advance: Callable[[float], None
     if _XPLANE.match(head):
         if file_bytes > limits.XPLANE_BYTES:
             raise _too_large(limits.XPLANE_BYTES)
-        return _read_binary(head, chunks, advance)
+        return _read_binary(head, _joined(chunks, file_bytes), advance)
     if _JSON.match(head) and b"\x12" not in head[:24]:
         return read_chrome(_within(limits.JSON_BYTES, chunks, lambda: advance(file.tell() / max(file_bytes, 1))))
     for signature, cause in _IMPOSTORS:
@@ -66,12 +68,22 @@ def looks_like_trace(head: bytes) -> bool:
     return bool(_JSON.match(head) and re.search(rb'"(traceEvents|ph)"\s*:', head))
 
 
-def _read_binary(head: bytes, chunks: Iterator[bytes], advance: Callable[[float], None]) -> Trace:
-    data = bytearray()
+def _joined(chunks: Iterator[bytes], expected_bytes: int) -> memoryview:
+    """In one numpy array, which gets large pages from the system and so fills several times as fast as bytes do."""
+    data, filled = np.empty(expected_bytes, np.uint8), 0
     for chunk in _within(limits.XPLANE_BYTES, chunks):
-        data += chunk
+        if filled + len(chunk) > len(data):  # it was packed
+            data, earlier = np.empty(2 * (filled + len(chunk)), np.uint8), data
+            data[:filled] = earlier[:filled]
+            del earlier
+        data[filled : filled + len(chunk)] = np.frombuffer(chunk, np.uint8)
+        filled += len(chunk)
+    return data[:filled].data
+
+
+def _read_binary(head: bytes, data: memoryview, advance: Callable[[float], None]) -> Trace:
     try:
-        return read_xplane(memoryview(data), advance)
+        return read_xplane(data, advance)
     except Unreadable:
         if not _PLANE_NAME.search(head):
             raise _unrecognised(head) from None

@@ -53,7 +53,8 @@ HLO = message_classes(
         "Assigned": ["int64 buffer_id 1"],
         "Heap": ["repeated HeapEvent events 1"],
         "HeapEvent": ["int32 kind 1", "int64 buffer_id 2", "int64 shared_id 5"],
-    }
+    },
+    syntax="proto3",  # which refuses a string that is not UTF-8
 )
 ALLOCATE, FREE, SHARE = 0, 1, 2  # the kinds of heap event
 MAIN_MEMORY = 0  # the memory space of a device's HBM

@@ -80,10 +80,14 @@ def _device(name: str, pid: Any, order: int) -> str:
 
 
 def device_stats(properties: Any) -> dict[int, dict[str, str]]:
-    """By the index of each GPU in a file's `deviceProperties`, its model and the size of its memory."""
+    """By the index of each GPU in a file's `deviceProperties`, its model, its generation and the size of its memory."""
     entries = [entry for entry in properties if isinstance(entry, dict)] if isinstance(properties, list) else []
     return {
-        int(index): {"model": str(entry.get("name") or ""), "memory_size": str(entry.get("totalGlobalMem"))}
+        int(index): {
+            "model": str(entry.get("name") or ""),
+            "memory_size": str(entry.get("totalGlobalMem")),
+            "compute_cap_major": str(entry.get("computeMajor")),
+        }
         for entry in entries
         if (index := as_number(entry.get("id"))) >= 0
     }

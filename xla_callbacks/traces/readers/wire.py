@@ -19,6 +19,7 @@ DAMAGED = "is damaged: a record is not valid protobuf"
 
 _FIXED_BYTES = {FIXED64: 8, FIXED32: 4}
 _PADDING = bytes(32)  # a tag and a value are read before they are checked against the end of their message
+_ONE = np.uint64(1)
 _HIGH_BITS = np.uint64(0x8080808080808080)
 _LOW_BITS = np.uint64(0x0101010101010101)
 # Close the gaps between 7-bit groups: within pairs of bytes, then within fours, then within all eight.
@@ -58,6 +59,8 @@ def delimited_fields(message: memoryview, *, if_short: str = DAMAGED) -> Iterato
 def _varint(message: memoryview, at: int, if_short: str) -> tuple[int, int]:
     if at < len(message) and (value := message[at]) < 0x80:
         return value, at + 1
+    if at + 1 < len(message) and (high := message[at + 1]) < 0x80:
+        return value & 0x7F | high << 7, at + 2
     value = 0
     for index, byte in enumerate(message[at : at + 10]):
         value |= (byte & 0x7F) << 7 * index
@@ -79,8 +82,11 @@ class Messages:
     """A batch of messages, laid end to end."""
 
     def __init__(self, messages: Sequence[bytes]) -> None:
-        self.data = b"".join([*messages, _PADDING])
-        sizes = np.fromiter(map(len, messages), np.int64, len(messages))
+        self.data = b"".join(messages) + _PADDING
+        try:  # most events are short, and then this is twice as fast
+            sizes = np.frombuffer(bytes(map(len, messages)), np.uint8).astype(np.int64)
+        except ValueError:
+            sizes = np.fromiter(map(len, messages), np.int64, len(messages))
         self.ends: Ints = np.cumsum(sizes)
         self.starts: Ints = self.ends - sizes
         self.bytes = np.frombuffer(self.data, np.uint8)
@@ -96,17 +102,23 @@ class Messages:
             if not len(message):
                 return
             keys, at = self.varints(at)
-            values, payloads, at = self._values(keys & 7, at)
-            if ((at > ends) | (at < payloads)).any():
+            are_alike = bool((keys == keys[0]).all())  # as they mostly are
+            values, payloads, at = self._values(keys[:1] & 7 if are_alike else keys & 7, at)
+            if (at > ends).any() or (at < payloads).any():
                 raise Unreadable(DAMAGED)
-            yield from _by_tag(keys, message, values, payloads)
+            if are_alike:
+                yield Fields(int(keys[0]), message, values, payloads)
+            else:
+                yield from _by_tag(keys, message, values, payloads)
         raise Unreadable(f"has an event with {limits.EVENT_FIELDS:,} fields or more, which is past the limit")
 
     def _values(self, wire_types: Ints, at: Ints) -> tuple[Ints, Ints, Ints]:
-        """Each field's varint, where its bytes begin, and where the next field does."""
+        """Each field's varint, where its bytes begin, and where the next field does. One type may stand for all."""
         values, after = self.varints(at)
         delimited = wire_types == DELIMITED
-        following = after + values * delimited
+        if (wire_types == VARINT).all():
+            return values, after, after
+        following = after + (values if delimited.all() else values * delimited)
         if not (usual := delimited | (wire_types == VARINT)).all():
             if not (usual | (wire_types == FIXED64) | (wire_types == FIXED32)).all():
                 raise Unreadable(DAMAGED)
@@ -119,14 +131,23 @@ class Messages:
         first = self.bytes.take(at)
         if first.max(initial=0) < 0x80:
             return first.astype(np.int64), at + 1
+        # In place where it can be: making an array costs more than the arithmetic on it.
         word = self._words[at]
-        stops = ~word & _HIGH_BITS
-        own = stops ^ (stops - np.uint64(1))  # every bit up to the first byte that ends a varint
+        stops = ~word
+        stops &= _HIGH_BITS
+        own = stops - _ONE
+        own ^= stops  # every bit up to the first byte that ends a varint
         word &= own
+        own &= _LOW_BITS
+        own *= _LOW_BITS
+        own >>= np.uint64(56)
+        after = at + own.view(np.int64)
         for low, high, shift in _SQUEEZES:
-            word = (word & low) | ((word & high) >> shift)
+            np.bitwise_and(word, high, out=own)
+            own >>= shift
+            word &= low
+            word |= own
         values = word.view(np.int64)
-        after = at + (((own & _LOW_BITS) * _LOW_BITS) >> np.uint64(56)).view(np.int64)
         if len(long := np.flatnonzero(stops == 0)):
             ninth, tenth = (self.bytes[after[long] + extra].astype(np.int64) for extra in (0, 1))
             values[long] |= (ninth & 0x7F) << 56 | (tenth & (ninth >> 7)) << 63
@@ -141,9 +162,6 @@ class Messages:
 
 
 def _by_tag(keys: Ints, message: Ints, values: Ints, payloads: Ints) -> Iterator[Fields]:
-    if (keys == keys[0]).all():
-        yield Fields(int(keys[0]), message, values, payloads)
-        return
     # Our schema's tags take one byte. Longer ones belong to fields of the future, and fall together as 0.
     keys = np.where(keys >> 7 == 0, keys, 0)
     for key in np.flatnonzero(np.bincount(keys)):

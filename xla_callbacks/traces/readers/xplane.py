@@ -1,5 +1,6 @@
 """The reader of `.xplane.pb` files: an XSpace holds a plane for the host and each device, and those hold lines."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -13,7 +14,10 @@ from xla_callbacks.traces.readers.limits import Unreadable
 from xla_callbacks.traces.readers.xplane_events import EventBatch, Labels, PlaneDecoder, text
 from xla_callbacks.traces.table import Column, Floats, Ints, Trace, Track, as_number
 
-BATCH_EVENTS = 2**15  # enough to hide the cost of a numpy call, and few enough to stay in the processor's cache
+BATCH_EVENTS = 2**14  # enough to hide the cost of a numpy call, and few enough to stay in the processor's cache
+PIECE_BYTES = 2**16
+# An event's tag and length, then its first two fields: the id of its metadata, and its offset.
+_EVENT_START = re.compile(rb"\x22[\x80-\xff]?[\x00-\x7f]\x08[\x80-\xff]{0,3}[\x00-\x7f]\x10")
 FOREIGN = "is not a trace: it is neither an XSpace (.xplane.pb) nor Chrome trace JSON"
 
 
@@ -43,7 +47,29 @@ def _by_number(fields: Iterable[tuple[int, memoryview]]) -> dict[int, list[memor
     return grouped
 
 
+def _pieces(line: memoryview) -> Iterator[tuple[Any, int]]:
+    """A line as several short ones, with their sizes: protobuf's copies of a long one cost more than parsing it.
+
+    A cut is made where an event seems to begin. If it does not, the piece before it cannot be parsed, and grows.
+    """
+    start, reach = 0, PIECE_BYTES
+    while start < len(line):
+        guess = _EVENT_START.search(line, start + reach)
+        end = guess.start() if guess else len(line)
+        try:
+            piece = schema.parse("Line", line[start:end])
+        except DecodeError:
+            if not guess:
+                raise
+            reach = 2 * (end - start)
+        else:
+            yield piece, end - start
+            start, reach = end, PIECE_BYTES
+
+
 class _XSpaceReader:
+    """Gathers the columns of a file, plane by plane."""
+
     def __init__(self, advance: Callable[[int], None]) -> None:
         self.process_stats: dict[str, dict[str, str]] = {}
         self._advance = advance
@@ -83,28 +109,35 @@ class _XSpaceReader:
         events: list[bytes] = []
         tracks = []
         for data in lines:
-            line = schema.parse("Line", data)
-            self._tracks.append(Track(plane, text(line.display_name or line.name)))
-            self._origins_ns.append(line.timestamp_ns)
-            for first in range(0, len(line.events), BATCH_EVENTS):
-                more = line.events[first : first + BATCH_EVENTS]
-                events += more
-                tracks.append(np.full(len(more), len(self._tracks) - 1, np.int32))
-                self._done_bytes += len(data) * len(more) // len(line.events)
-                if len(events) >= BATCH_EVENTS:
-                    yield events, np.concatenate(tracks)
-                    events, tracks = [], []
+            name, display_name, origin_ns = b"", b"", 0
+            for piece, size in _pieces(data):
+                name, display_name = piece.name or name, piece.display_name or display_name
+                origin_ns = piece.timestamp_ns or origin_ns
+                self._done_bytes += size
+                for first in range(0, len(piece.events), BATCH_EVENTS):
+                    more = piece.events[first : first + BATCH_EVENTS]
+                    events += more
+                    tracks.append(np.full(len(more), len(self._tracks), np.int32))
+                    if len(events) >= BATCH_EVENTS:
+                        yield events, np.concatenate(tracks)
+                        events, tracks = [], []
+            self._tracks.append(Track(plane, text(display_name or name)))
+            self._origins_ns.append(origin_ns)
         if events:
             yield events, np.concatenate(tracks)
 
     def _add_batch(self, batch: EventBatch, tracks: Ints) -> None:
         timed = ~np.isnan(batch.offset)
-        row_of = self._rows + np.cumsum(timed) - 1
-        for stat, events, values in batch.numbers:
-            self._numbers[stat].append((row_of[events[timed[events]]], values[timed[events]]))
-        for chunks, column in zip(self._columns.values(), (tracks, *batch[:3]), strict=True):
-            chunks.append(column[timed])
-        self._rows += int(timed.sum())
+        columns, numbers = [tracks, *batch[:3]], batch.numbers
+        if not timed.all():
+            row_of = np.cumsum(timed) - 1
+            columns = [column[timed] for column in columns]
+            numbers = [(stat, row_of[rows[timed[rows]]], values[timed[rows]]) for stat, rows, values in numbers]
+        for stat, rows, values in numbers:
+            self._numbers[stat].append(((rows + self._rows).astype(np.int32), values))
+        for chunks, column in zip(self._columns.values(), columns, strict=True):
+            chunks.append(column)
+        self._rows += len(columns[0])
 
     def finish(self) -> Trace:
         track, label = self._joined("track", np.int32), self._joined("label", np.int32)

@@ -1,5 +1,6 @@
 """The events of one XSpace plane, from their bytes to columns."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,8 @@ import numpy as np
 from xla_callbacks.traces.readers import xplane_schema as schema
 from xla_callbacks.traces.readers.wire import Fields, Messages
 from xla_callbacks.traces.table import LABEL_STATS, NUMBER_STATS, Floats, Ints, Label, as_number
+
+MOST_GLANCED_IDS = 2**16
 
 
 class EventBatch(NamedTuple):
@@ -48,6 +51,9 @@ class PlaneDecoder:
         self._metadata = {entry.key: entry.value for entry in map(schema.EVENT_METADATA_ENTRY.FromString, metadata)}
         self._labels = labels
         self._wanted = {key: name for key, name in stat_names.items() if name in LABEL_STATS + NUMBER_STATS}
+        # By id. The last entry stands for all larger ids, and lets them pass if there is a wanted one among them.
+        self._is_wanted = np.zeros(MOST_GLANCED_IDS + 1, bool)
+        self._is_wanted[[min(max(key, 0), MOST_GLANCED_IDS) for key in self._wanted]] = True
         self._known = labels.by_metadata(stat_names)
         self._plain: dict[int, int] = {}
         self._refined: dict[tuple[int, str, str], int] = {}
@@ -65,8 +71,11 @@ class PlaneDecoder:
             elif fields.tag == schema.EVENT_OCCURRENCES:
                 offset[fields.message] = np.nan
         distinct, which = _distinct(keys)
-        self._plain.update({key: self._plain_label(key) for key in distinct if key not in self._plain})
-        batch = EventBatch(np.array([self._plain[key] for key in distinct], np.int32)[which], offset, duration, [])
+        for key in itertools.filterfalse(self._plain.__contains__, distinct):
+            self._plain[key] = self._plain_label(key)
+        batch = EventBatch(
+            np.fromiter(map(self._plain.__getitem__, distinct), np.int32, len(distinct))[which], offset, duration, []
+        )
         for stat, rows, fields in self._stats(messages, stats):
             if stat in NUMBER_STATS:
                 batch.numbers.append((stat, rows, self._numbers(messages, fields)))
@@ -78,17 +87,17 @@ class PlaneDecoder:
         """The value of a parsed stat, as text."""
         if value := stat.text:
             return text(value)
-        if stat.HasField("data"):
-            return str(stat.data.hex())
+        if number := stat.signed or stat.unsigned or stat.real:
+            return str(number)
         if reference := stat.reference:
             return self._stat_names.get(reference, "")
-        return "" if stat.HasField("text") else str(stat.signed or stat.unsigned or stat.real or 0)
+        return str(stat.data.hex()) if stat.HasField("data") or stat.HasField("text") else "0"
 
     def _worth_decoding(self, messages: Messages, stats: Fields) -> Fields:
         """Most stats are of no use to us. Writers put the id first, so a glance rules them out."""
         ids, _ = messages.varints(stats.at + 1)
-        keep = np.isin(ids, list(self._wanted)) | (messages.bytes.take(stats.at) != schema.STAT_ID)
-        return Fields(stats.tag, stats.message[keep], stats.value[keep], stats.at[keep])
+        keep = self._is_wanted.take(ids, mode="clip") | (messages.bytes.take(stats.at) != schema.STAT_ID)
+        return stats if keep.all() else Fields(stats.tag, stats.message[keep], stats.value[keep], stats.at[keep])
 
     def _stats(self, messages: Messages, found: list[Fields]) -> Iterator[tuple[str, Ints, Fields]]:
         """For each stat and type of value: its name, the events that have it, and the fields with the values."""

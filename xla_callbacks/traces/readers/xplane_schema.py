@@ -35,10 +35,10 @@ _MESSAGES = {
 }
 
 
-def message_classes(messages: dict[str, list[str]]) -> dict[str, Any]:
+def message_classes(messages: dict[str, list[str]], syntax: str = "proto2") -> dict[str, Any]:
     """Classes for fields written as "[repeated] type name number". Built at import, they suit any protobuf version."""
     kinds = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="xplane.proto")
+    file = descriptor_pb2.FileDescriptorProto(name="xplane.proto", syntax=syntax)
     for message, declarations in messages.items():
         fields = file.message_type.add(name=message).field
         for *repeated, kind, name, number in map(str.split, declarations):
@@ -60,4 +60,4 @@ EVENT_METADATA_ENTRY = _CLASSES["EventMetadataEntry"]
 
 
 def parse(message: str, data: memoryview | bytes) -> Any:
-    return _CLASSES[message].FromString(bytes(data))
+    return _CLASSES[message].FromString(data)
