@@ -17,6 +17,9 @@ _SETTINGS = (
     "torch_compile",
     "logging_steps",
     "dataloader_drop_last",
+    "eval_accumulation_steps",
+    "eval_do_concat_batches",
+    "include_num_input_tokens_seen",
 )
 
 
@@ -35,8 +38,21 @@ def context_of(trainer: Any, loggers: list[Logger]) -> Context:
         place=Place(args.process_index, args.world_size, args.local_process_index),
         model_device=device_of(trainer.model),
         loggers=loggers,
-        settings=settings,
+        settings=settings | _padding_settings(trainer),
     )
+
+
+def _padding_settings(trainer: Any) -> dict[str, object]:
+    """Where `pad_to_multiple_of` can be set, and the longest sequence that the model takes."""
+    collator, settings = trainer.data_collator, dict[str, object]()
+    if hasattr(collator, "pad_to_multiple_of"):
+        # TRL makes its own collator from its arguments, unless it is given one.
+        from_arguments = type(collator).__module__.startswith("trl.") and hasattr(trainer.args, "pad_to_multiple_of")
+        settings["padding_set_in"] = type(trainer.args).__name__ if from_arguments else "collator"
+        settings["pad_to_multiple_of"] = collator.pad_to_multiple_of
+    if isinstance(limit := getattr(getattr(trainer.model, "config", None), "max_position_embeddings", None), int):
+        settings["max_positions"] = limit
+    return settings
 
 
 def will_try_again(trainer: Any, error: BaseException) -> bool:

@@ -1,6 +1,7 @@
 """What an entry of the catalogue is, and how a finding's remedies become its `fix`."""
 
 from collections.abc import Callable
+from enum import Enum, auto
 
 from msgspec.structs import asdict, replace
 
@@ -11,6 +12,14 @@ from xla_callbacks.schema.names import Trainer
 Wording = str | Callable[[Remedy], str]
 
 ENTRIES: dict[str, "Advice"] = {}  # by action; the other files of this folder fill it
+
+
+class Untestable(Enum):
+    """Why no test applies an entry. Every other one has a test that follows it as printed."""
+
+    WHERE_TO_LOOK = auto()
+    NO_CURE = auto()  # it says that we know none
+    NEEDS_HARDWARE = auto()
 
 
 class Advice:
@@ -24,10 +33,11 @@ class Advice:
         lightning: Wording | None = None,
         huggingface: Wording | None = None,
         accelerate: Wording | None = None,
+        untestable: Untestable | None = None,
     ) -> None:
         assert action not in ENTRIES, action
         own = {Trainer.LIGHTNING: lightning, Trainer.HUGGINGFACE: huggingface, Trainer.ACCELERATE: accelerate}
-        self.action = action
+        self.action, self.untestable = action, untestable
         self.wordings = {Trainer.LOOP: wording} | {trainer: words for trainer, words in own.items() if words}
         ENTRIES[action] = self
 

@@ -1,89 +1,125 @@
 """Cures for graphs that keep changing, that are never launched, or that take very long."""
 
 from xla_callbacks.base.text import counted, percent
-from xla_callbacks.diagnosis.advice.catalogue import Advice
+from xla_callbacks.diagnosis.advice.catalogue import Advice, Untestable, Wording
 from xla_callbacks.schema.findings import Remedy
 
 
-def _effect(remedy: Remedy) -> str:
-    graphs = counted(remedy.graphs_left or 1, "graph")
-    return f"would leave about {graphs} for the sizes seen so far, with {percent(remedy.padding_fraction)} padding"
+def _with_effect(change: str) -> Wording:
+    def words(it: Remedy) -> str:
+        graphs = counted(it.graphs_left or 1, "graph")
+        return (
+            f"{change.format(target=it.target, value=it.value)}{f', in place of {it.current},' if it.current else ''} "
+            f"would leave about {graphs} after start-up for sizes like these, with {percent(it.padding_fraction)} padding"
+        )
+
+    return words
 
 
-def _buckets(remedy: Remedy) -> str:
-    sizes = ", ".join(map(str, remedy.value if isinstance(remedy.value, tuple) else ()))
-    return f"buckets of {sizes} would leave about {remedy.graphs_left}, with {percent(remedy.padding_fraction)}"
+def _buckets(it: Remedy) -> str:
+    sizes = ", ".join(map(str, it.value if isinstance(it.value, tuple) else ()))
+    return f"buckets of {sizes} would leave about {it.graphs_left}, with {percent(it.padding_fraction)}"
 
 
 # The batch
 
 PAD_TO_MULTIPLE = Advice(
     "pad_to_multiple",
-    lambda it: f"padding to a multiple of {it.value} (pad_to_multiple_of={it.value}) {_effect(it)}",
-    huggingface=lambda it: f"pad_to_multiple_of={it.value} in the data collator {_effect(it)}",
+    _with_effect("padding {target} to a multiple of {value} in the collate function, and masking what is added,"),
 )
+PAD_IN_COLLATOR = Advice("pad_in_collator", _with_effect("pad_to_multiple_of={value} in the data collator"))
+PAD_IN_CONFIG = Advice("pad_in_config", _with_effect("pad_to_multiple_of={value} in the {target}"))
 PAD_TO_BUCKETS = Advice("pad_to_buckets", _buckets)
 FIX_BATCH_SIZE = Advice(
-    "fix_batch_size", lambda it: f"keep the batch size fixed; or padding it to a multiple of {it.value} {_effect(it)}"
+    "fix_batch_size",
+    _with_effect(
+        "keep the batch size fixed; or padding it to a multiple of {value}, with rows that count for nothing,"
+    ),
 )
 DROP_LAST = Advice(
     "drop_last",
-    "drop_last=True in the training DataLoader would save the graph for the short last batch, and skip its samples",
-    huggingface="dataloader_drop_last=True in the TrainingArguments would save the graph for the short last batch",
+    "drop_last=True in the training DataLoader alone would save the graph for the short last batch, and skip its "
+    "samples",
+    huggingface="cutting the training set to a multiple of {value} samples would save the graph for the short last "
+    "batch, and skip its samples (dataloader_drop_last would drop samples from the evaluation too)",
 )
 SAME_FIELDS = Advice("same_fields", "give every batch the same fields, with the same types")
 
-# A line of the step
+# A line of the step. XLA compiles in a 0-d tensor that is 0 or 1, so indexes and flags have a dimension.
 
 INDEX_ON_DEVICE = Advice(
     "index_on_device",
-    "a Python index becomes part of the graph: pass it as a device tensor, with index_select or index_copy_, or "
-    "collect per-step values in a Python list",
+    'a Python index is compiled in: make index = torch.arange(start, stop).to("xla"), for x.index_select(dim, index) '
+    "or x.index_copy_(dim, index, new); if its length changes too, build a mask on the host, and use "
+    'torch.where(mask.to("xla"), new, x)',
+)
+EXPONENT_ON_DEVICE = Advice(
+    "exponent_on_device", 'a Python exponent is compiled in: write x ** torch.tensor(exponent).to("xla")'
+)
+ROLL_BY_INDEX = Advice(
+    "roll_by_index",
+    "roll compiles its shift in, and takes no tensor: with n = x.shape[dim], write "
+    'x.index_select(dim, (torch.arange(n).to("xla") - shift) % n)',
+)
+TOP_BY_MASK = Advice(
+    "top_by_mask",
+    "k sets the shape of topk's result, even as a tensor: take a fixed number n, and mask the rest, as in "
+    'x.topk(n).values * (torch.arange(n).to("xla") < k); for a mean, divide the sum by k',
+)
+FEW_SIZES = Advice(
+    "few_sizes",
+    "each size of a resize is a graph, even as a tensor: draw it from three or four sizes, which changes what the "
+    "model sees",
 )
 KEEP_VALUE_FIXED = Advice(
-    "keep_value_fixed", "{target} compiles its Python arguments in: keep them fixed, or draw them from a few values"
+    "keep_value_fixed",
+    "{target} compiles its Python arguments in, and we know no way to keep them free: draw them from three or four "
+    "values, which changes the result",
 )
 KEEP_SHAPE_FIXED = Advice(
     "keep_shape_fixed",
-    "keep that tensor's shape the same in every step: pad it, or collect the pieces in a Python list and join them "
-    "once, on the host",
+    "keep that tensor's shape the same in every step: give it its full size from the start and mask what is unused, "
+    "or collect the pieces in a Python list and join them once, on the host",
 )
 RUN_SAME_OPS = Advice(
     "run_same_ops",
-    "make every step run the same ops: compute both sides and choose with torch.where, or multiply by a 0/1 tensor",
+    "make every step run the same ops: run a loop for its most turns, and both sides of a branch, and choose with "
+    'torch.where(torch.tensor([condition]).to("xla"), new, x)',
 )
 MASK_LAYERS = Advice(
     "mask_layers",
-    "run every layer in every step, and multiply its output by a 0/1 device tensor in place of skipping it",
+    'run every layer in every step, with x = torch.where(torch.tensor([keep]).to("xla"), new, x); a dropped layer '
+    "then gets a gradient of zero, so momentum and weight decay still move it",
 )
 CHOOSE_ON_DEVICE = Advice(
-    "choose_on_device", "stack the candidates, and pick from them with index_select and a device tensor of indexes"
+    "choose_on_device", 'pick them with torch.stack(candidates).index_select(0, torch.tensor(indexes).to("xla"))'
 )
 NUMBERS_AS_TENSOR = Advice(
     "numbers_as_tensor", 'put those numbers in one tensor, torch.tensor(numbers).to("xla"), and compute with that'
 )
 MASK_IN_PLACE_OF_SLICE = Advice(
     "mask_in_place_of_slice",
-    "keep the index on the device: to cut at a length, multiply by the mask torch.arange(n, device=x.device) < length; "
-    "to pick or write a row, use index_select or index_copy_ with index.view(1)",
+    "keep the index on the device: to cut at a length, multiply by the mask torch.arange(n, device=x.device) < length, "
+    "and divide a sum by length for a mean; to pick or write a row, use index_select or index_copy_ with index.view(1)",
 )
 GATHER_LESS_OFTEN = Advice(
     "gather_less_often", "reduce the sharded tensor on the device first, as with .mean(), or read it less often"
 )
 LOOK_FOR_THE_CHANGE = Advice(
     "look_for_the_change",
-    "we could not find the line: look for a Python number in an index or a size, a tensor that grows, or a branch "
-    "that changes",
+    "we could not find what changes: look for a Python number in an index or a size, a tensor that grows, or a branch",
+    untestable=Untestable.WHERE_TO_LOOK,
 )
 FEWER_GRAPHS_IN_A_STEP = Advice(
     "fewer_graphs_in_a_step",
     "we know no general cure: look for a loop that reads the device in each turn, while its shapes or indexes change",
+    untestable=Untestable.NO_CURE,
 )
 
 # Barriers, and the device
 
 ADD_BARRIER = Advice(
-    "add_barrier", "call torch_xla.sync() after optimizer.step(), or wrap the loader in MpDeviceLoader, which does"
+    "add_barrier", "call torch_xla.sync() at the end of each step, or wrap the loader in MpDeviceLoader, which does"
 )
 ADD_EVALUATION_BARRIER = Advice(
     "add_evaluation_barrier",
@@ -99,16 +135,20 @@ DECLARE_ACCUMULATION = Advice(
 )
 MOVE_MODEL = Advice(
     "move_model",
-    'import torch_xla, and move the model and each batch with .to("xla")',
+    'import torch_xla, and move the model and each batch with .to("xla"), the model before you create its optimizer',
     lightning='use Trainer(accelerator="tpu")',
-    huggingface="install torch_xla, and set PJRT_DEVICE=TPU",
-    accelerate="install torch_xla, set PJRT_DEVICE=TPU, and pass the model through accelerator.prepare()",
+    huggingface="install torch_xla, and leave use_cpu out of the TrainingArguments",
+    accelerate="install torch_xla, leave cpu=True out of the Accelerator, and pass the model, the optimizer and the "
+    "loaders through accelerator.prepare()",
 )
 CACHE_AND_SHORTEN = Advice(
     "cache_and_shorten",
-    "keep compiled graphs between runs with torch_xla.runtime.initialize_cache(path), and shorten the graph: "
-    "scan_layers for repeated layers, a barrier after each micro-batch",
+    "unless you do already, keep compiled graphs between runs with torch_xla.runtime.initialize_cache(path), and call "
+    "torch_xla.sync() after each micro-batch, so that a graph holds only one",
+    untestable=Untestable.NEEDS_HARDWARE,  # the CPU backend writes a cache, but cannot load it
 )
 LOOK_AT_TOP_OPS = Advice(
-    "look_at_top_ops", "look at the trace's top ops, and check that the graph holds one step and not several"
+    "look_at_top_ops",
+    "look at the trace's top ops, and check that the graph holds one step and not several",
+    untestable=Untestable.WHERE_TO_LOOK,
 )

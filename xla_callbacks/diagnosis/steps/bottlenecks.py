@@ -29,7 +29,8 @@ def transfer_bound(evidence: Evidence) -> list[Finding]:
 def host_bound(evidence: Evidence) -> list[Finding]:
     if not evidence.host.found or evidence.host.totals.busy_seconds is None:
         return []
-    finding = _finding(Kind.HOST_BOUND, evidence, evidence.host, advice.MORE_WORK_PER_STEP())
+    compile_it = [advice.TRACE_ONCE()] if evidence.setup.trainer is Trainer.LOOP else []
+    finding = _finding(Kind.HOST_BOUND, evidence, evidence.host, advice.MORE_WORK_PER_STEP(), *compile_it)
     finding.severity = Severity.INFO
     return [finding]
 
@@ -59,8 +60,10 @@ def _finding(kind: Kind, evidence: Evidence, bottleneck: Bottleneck, *remedies: 
 
 def _loader_remedies(evidence: Evidence) -> list[Remedy]:
     loader, totals, cores = evidence.loader, evidence.input.totals, evidence.setup.cores
+    may_be_a_stream = loader.batches is None and (loader.workers or 0) < 2
+    split = [advice.SPLIT_THE_STREAM()] if may_be_a_stream else []
     if (workers := loader.workers) is None:
-        return [advice.USE_WORKERS(), advice.ALSO_PREPROCESS()]
+        return [advice.USE_WORKERS(), *split, advice.ALSO_PREPROCESS()]
     # Enough workers to make a batch in the time that the rest of the step takes.
     rest = max(totals.seconds - totals.input, totals.busy, 1e-9)
     is_overlapped = workers or loader.copies_in_background
@@ -69,4 +72,4 @@ def _loader_remedies(evidence: Evidence) -> list[Remedy]:
     if wanted <= workers:
         return [advice.PREPROCESS(value=cores, current=workers)]
     keep = [] if loader.keeps_workers else [advice.KEEP_WORKERS()]
-    return [advice.MORE_WORKERS("num_workers", wanted, current=workers), *keep, advice.ALSO_PREPROCESS()]
+    return [advice.MORE_WORKERS("num_workers", wanted, current=workers), *keep, *split, advice.ALSO_PREPROCESS()]

@@ -1,6 +1,9 @@
 """Ops that XLA cannot run, which go to the host and back."""
 
-from xla_callbacks.diagnosis.advice import reads as advice
+import re
+
+from xla_callbacks.diagnosis.advice import fallbacks as advice
+from xla_callbacks.diagnosis.advice.catalogue import Advice
 from xla_callbacks.diagnosis.steps import wording
 from xla_callbacks.diagnosis.steps.compile_causes import START_UP_STEPS
 from xla_callbacks.diagnosis.steps.evidence import Evidence
@@ -8,14 +11,27 @@ from xla_callbacks.diagnosis.steps.occurrences import Occurrences
 from xla_callbacks.schema.findings import Finding, Remedy
 from xla_callbacks.schema.names import Kind, Severity
 
-# By a part of the op's name. The shape of what the first group returns depends on the data.
-_CHANGING_SHAPE = {
-    "nonzero": advice.MASK_IN_PLACE_OF_SELECTION,
-    "masked_select": advice.MASK_IN_PLACE_OF_SELECTION,
-    "unique": advice.SORT_IN_PLACE_OF_UNIQUE,
+# By a pattern for the op's plain name. The shape of what the first group returns depends on the data.
+_CHANGING_SHAPE: dict[str, Advice | None] = {
+    "nonzero|masked_select": advice.MASK_IN_PLACE_OF_SELECTION,
+    "unique2?": advice.SORT_IN_PLACE_OF_UNIQUE,
     "bincount": advice.COUNT_INTO_FIXED_SIZE,
+    "unique_.*|repeat_interleave": None,
 }
-_CURES = _CHANGING_SHAPE | {"glu": advice.WRITE_OUT_GLU, "bicubic": advice.RESIZE_BILINEAR}
+_CURES = _CHANGING_SHAPE | {
+    "glu": advice.WRITE_OUT_GLU,
+    "upsample_.*2d(_aa)?|adaptive_avg_pool2d": advice.RESIZE_WITH_MATRICES,
+    "median": advice.MEDIAN_BY_SORTING,
+    "histc": advice.HISTOGRAM_BY_COMPARING,
+    "bucketize|searchsorted": advice.BUCKETS_BY_COMPARING,
+    "isin": advice.ISIN_BY_COMPARING,
+    "cdist": advice.DISTANCES_BY_NORM,
+    "huber_loss": advice.HUBER_BY_SMOOTH_L1,
+    "nansum": advice.SKIP_NANS_BY_MASK,
+    "cummin_helper": advice.CUMMIN_BY_CUMMAX,
+    "logaddexp": advice.LOGADDEXP_BY_LOGSUMEXP,
+    "nested_tensor_from_mask.*": advice.NO_NESTED_TENSORS,
+}
 _STEPS_TO_RECUR = 3
 
 
@@ -66,12 +82,23 @@ def _finding(evidence: Evidence, ops: list[str]) -> Finding:
         sites=wording.sites_of(observations),
         details={
             "ops": {op: evidence.host_ops[op].count for op in ops},
-            "changes_graph": any(name in op for op in ops for name in _CHANGING_SHAPE),
+            "changes_graph": any(map(_changes_shape, ops)),
         },
     )
 
 
+def _plain_name(op: str) -> str:
+    """`huber_loss` for `aten::huber_loss_backward.out`."""
+    return op.rpartition("::")[2].partition(".")[0].strip("_").removesuffix("_backward").removesuffix("_forward")
+
+
+def _changes_shape(op: str) -> bool:
+    return any(re.fullmatch(pattern, _plain_name(op)) for pattern in _CHANGING_SHAPE)
+
+
 def _remedies(ops: list[str]) -> tuple[Remedy, ...]:
-    cures = {op: next((cure for name, cure in _CURES.items() if name in op), None) for op in ops}
-    known = tuple(cure() for cure in dict.fromkeys(cures.values()) if cure)
-    return known or (advice.NO_KNOWN_REPLACEMENT(ops[0]),)
+    names: dict[Advice, list[str]] = {}
+    for name in dict.fromkeys(map(_plain_name, ops)):
+        cure = next((cure for pattern, cure in _CURES.items() if re.fullmatch(pattern, name)), None)
+        names.setdefault(cure or advice.NO_KNOWN_REPLACEMENT, []).append(name)
+    return tuple(cure(" or ".join(its_names)) for cure, its_names in names.items())

@@ -3,9 +3,9 @@
 from collections import defaultdict
 
 from xla_callbacks.base.text import size
-from xla_callbacks.diagnosis.advice import graphs as graph_advice
+from xla_callbacks.diagnosis.advice import libraries as library_advice
 from xla_callbacks.diagnosis.advice import reads as advice
-from xla_callbacks.diagnosis.steps import libraries, wording
+from xla_callbacks.diagnosis.steps import libraries, op_remedies, wording
 from xla_callbacks.diagnosis.steps.evidence import Evidence
 from xla_callbacks.diagnosis.steps.libraries import LibraryBehaviour
 from xla_callbacks.diagnosis.steps.occurrences import Occurrences
@@ -21,14 +21,14 @@ _WHEN = {
     Moment.AFTER_BARRIER: "after the barrier, which keeps the host from running ahead",
     Moment.CLOSURE: "in a step closure",
 }
-# For reads that the line does not ask for: why it reads, and the cure.
+# For reads that the line does not ask for: why it reads, and the cure, unless that depends on the op.
 _UNASKED = {
     ReadStyle.BRANCH: ("", advice.DECIDE_ON_DEVICE),
     ReadStyle.MIN_OR_MAX: ("Python's {op} compares a tensor", advice.CLAMP_ON_DEVICE),
     ReadStyle.MISSING_CLASSES: ("one_hot has no num_classes, and looks for the largest label", advice.GIVE_NUM_CLASSES),
-    ReadStyle.NUMBER: ("{op} takes a number as {argument}, and gets a tensor", advice.NUMBER_AS_OPERAND),
-    ReadStyle.SIZE: ("{op} takes a number, and gets the tensor {argument}", advice.SIZE_FROM_HOST),
-    ReadStyle.INDEX: ("the index {argument} is on the device", graph_advice.MASK_IN_PLACE_OF_SLICE),
+    ReadStyle.NUMBER: ("{op} takes a number as {argument}, and gets a tensor", None),
+    ReadStyle.SIZE: ("{op} takes a number, and gets the tensor {argument}", None),
+    ReadStyle.INDEX: ("the index {argument} is on the device", None),
 }
 _OVERLAP = "the time that host and device could have overlapped"
 _ON_A_CPU = "; a CPU gains that only with cores to spare"
@@ -95,7 +95,7 @@ def _located(evidence: Evidence, known: LibraryBehaviour | None, group: list[Obs
         Kind.HOST_SYNC,
         wording.by_cost(evidence, lost) if _matters(evidence, known, main, lost) else Severity.INFO,
         message,
-        remedies=own_remedies if known is None else (known.cure(),) if known.cure else (),
+        remedies=own_remedies if known is None else known.remedies(evidence),
         count=count,
         seconds_lost=lost or None,  # steps that all compile cannot show it
         cost_method=f"{_OVERLAP}, and the device's time in the graphs that were cut off{_ON_A_CPU * on_a_cpu}",
@@ -127,7 +127,10 @@ def _remedy(read: Observation) -> Remedy:
     if read.moment is Moment.CLOSURE:
         return advice.CLOSURE_LESS_OFTEN()
     if read.reading.style in _UNASKED:
-        return _UNASKED[read.reading.style][1](read.reading.op or None, read.reading.argument or None)
+        cure = _UNASKED[read.reading.style][1]
+        return cure(read.reading.op or None) if cure else op_remedies.for_a_tensor_argument(read.reading)
+    if not (stacks.library_function(read.stack) or "numpy").startswith("numpy"):
+        return library_advice.NO_KNOWN_SETTING()
     return advice.KEEP_ON_DEVICE() if _is_bulk(read) else advice.READ_LATER()
 
 

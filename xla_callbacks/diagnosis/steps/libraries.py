@@ -1,10 +1,14 @@
 """Recognises, from a stack, the libraries that read the device or change the graph on the user's behalf."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from xla_callbacks.diagnosis.advice import libraries as advice
 from xla_callbacks.diagnosis.advice.catalogue import Advice
+from xla_callbacks.diagnosis.steps.evidence import Evidence
 from xla_callbacks.probes import stacks
+from xla_callbacks.schema.findings import Remedy
+from xla_callbacks.schema.names import Phase
 
 
 class LibraryBehaviour(NamedTuple):
@@ -14,10 +18,30 @@ class LibraryBehaviour(NamedTuple):
     functions: tuple[str, ...]  # any function if empty
     topic: str  # a finding's identity in `compare`, so it must not change
     name: str
-    cure: Advice | None
+    cure: Advice | Callable[[Evidence], Advice] | None  # a function chooses by the run's settings
     is_expected: bool = False  # the trainer's own logging or gathering, which the user asked for
     only_innermost: bool = False  # only if it made the call itself: it is often on the stack of others
     unless: str = ""  # a function that shows that it was something else
+
+    def remedies(self, evidence: Evidence) -> tuple[Remedy, ...]:
+        if self.cure is None:
+            return ()
+        return ((self.cure if isinstance(self.cure, Advice) else self.cure(evidence))(),)
+
+
+def cure_for_generate(evidence: Evidence) -> Advice:
+    by_the_trainer = evidence.phase is Phase.EVAL and evidence.setup.settings.get("predict_with_generate")
+    return advice.EVALUATE_WITHOUT_GENERATE if by_the_trainer else advice.GENERATE
+
+
+def _cure_for_joined_outputs(evidence: Evidence) -> Advice:
+    """Moving a sharded tensor to the host compiles a graph each time."""
+    return advice.OUTPUTS_APART if evidence.setup.is_sharded else advice.OUTPUTS_TO_HOST
+
+
+def _cure_for_the_token_count(evidence: Evidence) -> Advice:
+    is_off = evidence.setup.settings.get("include_num_input_tokens_seen") in (False, "no")
+    return advice.NO_KNOWN_SETTING if is_off else advice.TOKEN_COUNT
 
 
 _MASKS = ("transformers.masking_utils", "transformers.modeling_attn_mask_utils")
@@ -73,8 +97,15 @@ READS = (
         ("_inner_training_loop",),
         "token_count",
         "the Trainer's token count",
-        advice.TOKEN_COUNT,
+        _cure_for_the_token_count,
         only_innermost=True,
+    ),
+    LibraryBehaviour(
+        ("transformers.generation",),
+        (),
+        "generate",
+        "generate(), which checks after each token whether to stop",
+        cure_for_generate,
     ),
     LibraryBehaviour(
         _MASKS,
@@ -85,27 +116,29 @@ READS = (
     ),
     LibraryBehaviour(
         _MASKS,
-        ("_ignore_causal_mask_sdpa", "_prepare_4d_causal_attention_mask_for_sdpa"),
+        (
+            "_ignore_causal_mask_sdpa",
+            "_prepare_4d_causal_attention_mask_for_sdpa",
+            "_prepare_4d_attention_mask_for_sdpa",
+        ),
         "attention_mask_check",
         "transformers' attention-mask check",
         advice.ATTENTION_MASK_CHECK,
     ),
     LibraryBehaviour(
-        _MASKS, (), "attention_mask_check", "transformers' attention-mask check", advice.ATTENTION_MASK_CHECK_4D
+        _MASKS,
+        ("_ignore_bidirectional_mask_sdpa",),
+        "attention_mask_check",
+        "transformers' attention-mask check",
+        advice.ENCODER_MASK_CHECK,
     ),
+    LibraryBehaviour(_MASKS, (), "attention_mask_check", "transformers' attention-mask check", advice.NO_KNOWN_SETTING),
     LibraryBehaviour(
         ("transformers.modeling_utils",),
         ("warn_if_padding_and_no_attention_mask",),
         "padding_check",
         "transformers' check for padding without a mask",
         advice.PADDING_CHECK,
-    ),
-    LibraryBehaviour(
-        ("transformers.generation",),
-        (),
-        "generate",
-        "generate(), which checks after each token whether to stop",
-        advice.GENERATE,
     ),
     LibraryBehaviour(
         ("transformers.trainer_pt_utils",),
@@ -138,8 +171,8 @@ READS = (
     ),
     LibraryBehaviour(("torch.nn.utils.clip_grad",), (), "grad_clipping", "gradient clipping", advice.GRAD_CLIPPING),
     LibraryBehaviour(
-        ("torch.distributions",),
-        (),
+        ("torch.distributions.distribution",),
+        ("__init__", "_validate_sample"),
         "distribution_validation",
         "torch.distributions, which validates its arguments",
         advice.DISTRIBUTION_VALIDATION,
@@ -150,6 +183,22 @@ READS = (
         "causal_mask_check",
         "torch's check whether a mask is causal",
         advice.CAUSAL_MASK_CHECK,
+    ),
+    LibraryBehaviour(
+        ("torch.optim.lr_scheduler",),
+        ("step",),
+        "scheduler",
+        "the learning-rate scheduler",
+        advice.PLATEAU_SCHEDULER,
+        only_innermost=True,
+    ),
+    LibraryBehaviour(
+        ("torch.optim.lr_scheduler", "torch.optim.swa_utils"),
+        (),
+        "optimizer_helper",
+        "torch.optim",
+        advice.NO_KNOWN_SETTING,
+        only_innermost=True,
     ),
     LibraryBehaviour(
         ("torch.optim.", "transformers.optimization"),
@@ -194,14 +243,14 @@ CHANGES = (
         ("nested_concat", "torch_pad_and_concatenate"),
         "trainer_outputs",
         "the Trainer, which joins each batch's outputs to all earlier ones on the device",
-        advice.TRAINER_OUTPUTS_GRAPHS,
+        _cure_for_joined_outputs,
     ),
     LibraryBehaviour(
         ("transformers.generation", "transformers.cache_utils"),
         (),
         "generate",
         "generate(), whose cache grows with each token",
-        advice.GENERATE_GRAPHS,
+        cure_for_generate,
     ),
     LibraryBehaviour(
         ("torchmetrics",),

@@ -1,5 +1,6 @@
 """What varies between batches, and the padding that would leave few graphs."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -59,13 +60,28 @@ def is_short_last_batch(variation: Variation) -> bool:
     return variation.dimension == 0 and len(counts) == 2 and counts[min(counts)] < counts[max(counts)]
 
 
-def best_multiple(varying: list[Variation], most_shapes: int = FEW_SHAPES) -> Padding:
-    """The smallest power of two that leaves few shapes when every varying dimension is padded to a multiple of it."""
-    for multiple in _MULTIPLES:
-        shapes, fraction = _effect(varying, lambda size, multiple=multiple: -(-size // multiple) * multiple)  # type: ignore[misc]
+def best_multiple(varying: list[Variation], most_shapes: int = FEW_SHAPES, limit: int | None = None) -> Padding:
+    """The smallest power of two that leaves few shapes when every varying dimension is padded to a multiple of it.
+
+    `limit` is the longest that the model takes, and is itself the multiple if no power of two stays within it.
+    """
+    longest = max(max(variation.sizes) for variation in varying)
+    choices = [each for each in _MULTIPLES if not limit or longest > limit or _round_up(longest, each) <= limit]
+    for multiple in (*choices, limit) if limit and longest <= limit else choices:
+        shapes, fraction = _effect(varying, functools.partial(_round_up, multiple=multiple))
+        if 1 in varying[0].weights:  # new sizes still come, so expect those in between too
+            shapes = math.prod(_steps_between(variation.sizes, multiple) for variation in varying)
         if shapes <= most_shapes:
             break
     return Padding(shapes, fraction, multiple=multiple)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _steps_between(sizes: tuple[int, ...], multiple: int) -> int:
+    return (_round_up(max(sizes), multiple) - _round_up(min(sizes), multiple)) // multiple + 1
 
 
 def best_buckets(variation: Variation, most_shapes: int = FEW_SHAPES) -> Padding:

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from xla_callbacks.base.text import counted
 from xla_callbacks.diagnosis.advice import graphs as advice
-from xla_callbacks.diagnosis.advice import libraries as library_advice
-from xla_callbacks.diagnosis.steps import libraries, padding, wording
+from xla_callbacks.diagnosis.steps import batch_remedies, libraries, op_remedies, padding, wording
 from xla_callbacks.diagnosis.steps.compile_causes import START_UP_STEPS
 from xla_callbacks.diagnosis.steps.evidence import MAX_SHAPES, Evidence
 from xla_callbacks.probes import source, stacks
@@ -19,7 +18,6 @@ from xla_callbacks.schema.names import Kind, Phase, Severity
 _ONE_OFF_COMPILES = 3  # at the first log, evaluation and save
 _LEAST_QUIET_STEPS = 20
 _MANY_GRAPHS_AT_START_UP = 16
-_INDEXING = ("indexing", "assignment by index")
 _MOST_LAYERS = 4
 
 
@@ -87,7 +85,7 @@ def _at_start_up(evidence: Evidence) -> list[Finding]:
             Kind.RECOMPILATION,
             wording.by_cost(evidence, start_up.compile) if is_costly else Severity.INFO,
             f"the first {counted(start_up.steps, *evidence.noun)} compiled {start_up.compiles} graphs; {why}",
-            remedies=(library_advice.GENERATE_GRAPHS() if generates else advice.FEWER_GRAPHS_IN_A_STEP(),),
+            remedies=(libraries.cure_for_generate(evidence)() if generates else advice.FEWER_GRAPHS_IN_A_STEP(),),
             count=start_up.compiles,
             seconds_lost=start_up.compile,
             cost_method="their compile time, as the runtime measured it",
@@ -152,7 +150,7 @@ def _explain_by_line(evidence: Evidence) -> _Explanation:
     graphs, read = evidence.observations.graphs, read_behind_the_compiles(evidence)
     if read is not None and graphs.change is not None and graphs.confirmations:
         text = f"the value that was read is compiled into {graphs.change.op}"
-        return _Explanation(text, (advice.MASK_IN_PLACE_OF_SLICE(),), read.stack)
+        return _Explanation(text, (op_remedies.for_a_tensor_argument(read.reading, graphs.change.op),), read.stack)
     if read is not None and evidence.setup.is_sharded:
         return _Explanation(
             "reading a sharded tensor compiles a gather each time", (advice.GATHER_LESS_OFTEN(),), read.stack
@@ -166,7 +164,7 @@ def _explain_by_line(evidence: Evidence) -> _Explanation:
         return _Explanation(f"{batch}, so something in the step changes", (advice.LOOK_FOR_THE_CHANGE(),))
     text, remedy = _describe_change(change)
     if (known := libraries.recognise(libraries.CHANGES, change.stack)) and known.cure:
-        return _Explanation(f"the cause is {known.name}: {text}", (known.cure(),), change.stack)
+        return _Explanation(f"the cause is {known.name}: {text}", known.remedies(evidence), change.stack)
     return _Explanation(text if change.stack else f"in the backward pass, {text}", (remedy,), change.stack)
 
 
@@ -174,10 +172,10 @@ def _describe_change(change: GraphChange) -> tuple[str, Remedy]:
     op, values = change.op, f"{change.before}, then {change.after}"
     match change.kind:
         case ChangeKind.VALUE:
-            remedy = advice.INDEX_ON_DEVICE() if op in _INDEXING else advice.KEEP_VALUE_FIXED(op)
+            remedy = op_remedies.for_a_changing_value(op)
             return f"{op} gets a Python value that changes{f' ({values})' if change.before else ''}", remedy
         case ChangeKind.SHAPE:
-            return f"{op} works on a tensor whose shape changes ({values})", advice.KEEP_SHAPE_FIXED()
+            return f"{op} works on a tensor whose shape changes ({values})", op_remedies.for_a_changing_shape(op)
         case ChangeKind.LAYERS:
             rest = len(change.layers) - _MOST_LAYERS
             names = ", ".join(change.layers[:_MOST_LAYERS]) + (f" and {rest} more" if rest > 0 else "")
@@ -201,13 +199,8 @@ def _explain_by_batch(evidence: Evidence) -> _Explanation:
             f"batches differ in their fields, ranks or types: {', '.join(odd[:3])}", (advice.SAME_FIELDS(),)
         )
     text = "; ".join(_describe_variation(each, is_capped=len(evidence.shapes) >= MAX_SHAPES) for each in varying[:2])
-    to_pad = [variation for variation in varying if not padding.is_short_last_batch(variation)]
-    # Dropping a batch of an evaluation would change its metric.
-    drop_last = (advice.DROP_LAST(),) if len(to_pad) < len(varying) and evidence.phase is Phase.TRAIN else ()
-    if not to_pad:
-        return _Explanation(text, drop_last)
-    remedies, shapes_left = _padding_remedies(evidence, to_pad)
-    return _Explanation(text, (*remedies, *drop_last), shapes_left=shapes_left)
+    cure = batch_remedies.for_varying_batches(evidence, varying)
+    return _Explanation(text, cure.remedies, shapes_left=cure.shapes_left)
 
 
 def _describe_variation(variation: padding.Variation, *, is_capped: bool) -> str:
@@ -215,25 +208,3 @@ def _describe_variation(variation: padding.Variation, *, is_capped: bool) -> str
     others = f" (and {', '.join(paths[1:4])}{', ...' if len(paths) > 4 else ''})" if len(paths) > 1 else ""
     count = f"{'at least ' if is_capped else ''}{len(sizes)} sizes"
     return f"{paths[0]}{others} changes in dimension {variation.dimension}: {count} from {min(sizes)} to {max(sizes)}"
-
-
-def _padding_remedies(evidence: Evidence, varying: list[padding.Variation]) -> tuple[list[Remedy], int]:
-    """A graph that holds several batches is one for each mix of their shapes, and reads cut a step into several."""
-    totals, compiles, main = evidence.totals, evidence.compiles, varying[0]
-    batches_in_a_graph = max(1, round(evidence.batches / max(totals.executions, totals.steps)))
-    graphs_of_a_shape = max(1, round(compiles.count / compiles.steps))
-    most_shapes = max(1, int(padding.FEW_SHAPES ** (1 / batches_in_a_graph) + 1e-9))
-
-    def graphs(left: padding.Padding) -> int:
-        return left.shapes**batches_in_a_graph * graphs_of_a_shape
-
-    best = padding.best_multiple(varying, most_shapes)
-    entry = advice.FIX_BATCH_SIZE if main.dimension == 0 else advice.PAD_TO_MULTIPLE
-    remedies = [entry(main.paths[0], best.multiple, graphs_left=graphs(best), padding_fraction=best.fraction)]
-    if len(varying) == 1 and (other := padding.best_buckets(main, most_shapes)).fraction < best.fraction - 0.05:
-        remedies.append(
-            advice.PAD_TO_BUCKETS(
-                main.paths[0], other.buckets, graphs_left=graphs(other), padding_fraction=other.fraction
-            )
-        )
-    return remedies, best.shapes**batches_in_a_graph
