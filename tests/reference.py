@@ -3,23 +3,22 @@
 from dataclasses import fields
 from pathlib import Path
 
-from tests.unit.simulation import Array, Job
-from xla_callbacks.base.format import PARTS, UNITS
+from tests.unit.simulation import EVAL, Array, Job
 from xla_callbacks.base.options import ENV_PREFIX, FIELDS
 from xla_callbacks.base.thresholds import Thresholds
-from xla_callbacks.measure.rates import Rates
-from xla_callbacks.measure.records import EVAL
-from xla_callbacks.runtime.records import Memory, Topology
+from xla_callbacks.measure.rates import Flops, Rates
+from xla_callbacks.schema.names import STEP_PARTS, Unit
+from xla_callbacks.schema.run import Memory, Topology
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 MEANINGS = {
-    **{f"{unit}_per_second": f"{unit} of the last window, over its seconds" for unit in UNITS},
-    **{f"global_{unit}_per_second": f"{unit} since training began, with compiles and pauses" for unit in UNITS},
-    **{f"steady_{unit}_per_second": f"{unit} after warm-up, without pauses, traces and probes" for unit in UNITS},
+    **{f"{unit}_per_second": f"{unit} of the last window, over its seconds" for unit in Unit},
+    **{f"global_{unit}_per_second": f"{unit} since training began, with compiles and pauses" for unit in Unit},
+    **{f"steady_{unit}_per_second": f"{unit} after warm-up, without pauses, traces and probes" for unit in Unit},
     "samples_per_second_per_device": "the window's rate over the job's devices",
     "step_seconds": "the window's mean step",
     "mfu": "the window's FLOP/s over the chips' published bf16 peak",
-    **{f"time/{part}_fraction": f"share of the window spent {words}" for part, words in PARTS.items()},
+    **{f"time/{part}_fraction": f"share of the window spent {part.label}" for part in STEP_PARTS},
     "compiles": "graphs compiled in the window",
     "device_reads": "reads from the device in the window",
     "device_busy_fraction": "share of the window in which the device worked",
@@ -34,9 +33,9 @@ MEANINGS = {
 def logged_keys():
     """What a run in which every figure is known gives to a logger, apart from its findings."""
     job = Job().steps(10, batch={"input_ids": Array(8, 16, dtype="int64")})
-    job.ledger.end_epoch_after(10)
+    job.events.end_epoch()
     job.pause(EVAL, batches=2)
-    rates = Rates(Topology(device_kind="TPU v4"), ("tokens", 1e9))
+    rates = Rates(Topology(device_kind="TPU v4"), Flops(Unit.TOKENS, 1e9))
     return list(dict.fromkeys(key for closed in job.finish().closed for key in rates.metrics(closed, Memory(1, 2, 3))))
 
 

@@ -1,15 +1,20 @@
-"""A job on a scripted clock: a host, a device with a queue, and the real measuring code between them."""
+"""A job on a scripted clock: a host, a device with a queue, and a real session between them."""
 
 from xla_callbacks.base.faults import Faults
+from xla_callbacks.base.options import Options
 from xla_callbacks.base.thresholds import Thresholds
-from xla_callbacks.measure.device import DeviceClock
-from xla_callbacks.measure.ledger import Ledger, Window
-from xla_callbacks.measure.records import EVAL, TRAIN
-from xla_callbacks.measure.timeline import Timeline
-from xla_callbacks.rules.diagnosis import diagnose
-from xla_callbacks.rules.evidence import Evidence, Setup
-from xla_callbacks.runtime.protocol import Runtime
-from xla_callbacks.runtime.records import Activity, Counters, Interruptions, Timings
+from xla_callbacks.diagnosis.steps.diagnose import diagnose
+from xla_callbacks.measure.ledger import WindowTotals
+from xla_callbacks.runtime.protocol import Observable, Placement, Runtime
+from xla_callbacks.schema.names import Phase, Trainer
+from xla_callbacks.schema.records import Counters, DeviceEvents, Ending, LoaderFacts, Timings
+from xla_callbacks.session.context import Context
+from xla_callbacks.session.events import Events
+from xla_callbacks.session.recorder import Clocks
+from xla_callbacks.session.session import Session
+from xla_callbacks.session.summary import summarise
+
+TRAIN, EVAL = Phase.TRAIN, Phase.EVAL
 
 
 class Array:
@@ -22,48 +27,53 @@ class Array:
 class Device(Runtime):
     """Like torch_xla, it reports an execution only once that has finished, and counts the time in the queue."""
 
-    running = True
-
-    def __init__(self, queue_length):
+    def __init__(self, queue_length=32):
         self.now = self.cpu = self.free_at = 0.0
+        self.can_observe = ~Observable.LINES
         self._queue_length = queue_length
         self._counters = Counters()
         self._ops, self._closures, self._finishes = {}, [], []
         self._events = {name: [] for name in ("executions", "compiles", "reads", "copies", "waits")}
-        self._ends = {name: [] for name in self._events}
+
+    def is_started(self):
+        return True
+
+    def observable(self):
+        return self.can_observe
 
     def counters(self):
         return self._counters
-
-    def barriers(self):
-        return self._counters.barriers
 
     def host_ops(self):
         return dict(self._ops)
 
     def after_barrier(self, callback):
         self._closures.append(callback)
+        return True
 
     def forget(self, callback):
         self._closures = [each for each in self._closures if each != callback]
 
-    def activity(self):
+    def events(self):
         timings = {}
         for name, events in self._events.items():
             over = [event for event in events if event[1] <= self.now]
             events[:] = events[len(over) :]
             timings[name] = Timings(len(over), sum(end - start for start, end in over), over)
-        return Activity(**timings)
-
-    def interruptions(self, since):
-        return Interruptions(*([end for end in self._ends[name] if end >= since] for name in ("reads", "compiles")))
+        return DeviceEvents(**timings)
 
     def wait_for_device(self):
         self.now = max(self.now, self.free_at)
 
-    def trace(self, seconds):
+    def sleep(self, seconds):
+        self.now += seconds
+
+    def clear_counters(self):
+        self._counters = Counters()
+
+    def trace(self, seconds, tensors=20):
         self.now, self.cpu = self.now + seconds, self.cpu + seconds
-        self._count(tensors=1)
+        self._count(tensors=tensors)
 
     def copy(self, seconds):
         self._spend("copies", seconds)
@@ -76,11 +86,13 @@ class Device(Runtime):
         self.free_at = max(self.free_at, self.now) + seconds
         self._finishes.append(self.free_at)
         self._events["executions"].append((self.now, self.free_at))
-        self._count(launches=1, compiles=compile_seconds > 0)
+        self._count(cached_launches=not compile_seconds, compiles=compile_seconds > 0)
         self.now += 1e-7
 
     def barrier(self, seconds, compile_seconds=0.0):
-        self.launch(seconds, compile_seconds)
+        """`seconds` is None if there is nothing to launch."""
+        if seconds is not None:
+            self.launch(seconds, compile_seconds)
         self._count(barriers=1)
         closures, self._closures = self._closures, []
         for closure in closures:
@@ -88,7 +100,7 @@ class Device(Runtime):
 
     def read(self):
         self._spend("reads", max(1e-7, self.free_at - self.now))
-        self._count(detours=1)
+        self._count(host_calls=1)
 
     def fall_back(self, op):
         self._ops[op] = self._ops.get(op, 0) + 1
@@ -97,39 +109,86 @@ class Device(Runtime):
     def _spend(self, name, seconds):
         self._events[name].append((self.now, self.now + seconds))
         self.now += seconds
-        self._ends[name].append(self.now)
 
     def _count(self, **more):
         self._counters = self._counters._replace(**{k: getattr(self._counters, k) + n for k, n in more.items()})
 
 
+class Nowhere:
+    """Storage that keeps nothing but the traces' steps."""
+
+    def __init__(self):
+        self.traces = []
+
+    def add_trace(self, data, *, first_step, last_step, phase):
+        self.traces.append((first_step, last_step))
+
+    def add_window(self, window):
+        pass
+
+    def changed(self, urgent=False):
+        pass
+
+
 class Job:
-    def __init__(self, *, window=10, warmup=None, queue_length=32, first_label=1, thresholds=Thresholds(), **setup):
+    """With `eager_reviews`, records are processed after every step, and not only when the session sees fit."""
+
+    def __init__(
+        self,
+        *,
+        window=10,
+        warmup=None,
+        queue_length=32,
+        first_step=1,
+        thresholds=Thresholds(),
+        trainer="loop",
+        model_device=None,
+        log_interval=None,
+        settings=None,
+        cores=16,
+        workers=None,
+        placement=Placement(),  # noqa: B008
+        eager_reviews=True,
+        **options,
+    ):
         self.device = device = Device(queue_length)
-        self.timeline = Timeline(lambda: device.now, lambda: device.cpu, first_label, lambda *_: None, lambda _: None)
-        self.timeline.attach(device)
-        self.ledger = Ledger(window_steps=window, warmup_steps=warmup, first_label=first_label)
-        self.ledger.begin_training(0.0)
-        self.evidence = {
-            phase: Evidence(phase, thresholds, Setup(has_runtime=True, **setup)) for phase in (TRAIN, EVAL)
-        }
-        self.closed = []
-        self._clock = DeviceClock()
+        options = {"throughput_window_steps": window, "throughput_warmup_steps": warmup, "profiling_steps": 0} | options
+        context = Context(
+            Trainer(trainer),
+            log_interval=log_interval,
+            steps_before=first_step - 1,
+            model_device=model_device,
+            settings=settings or {},
+        )
+        self.storage, clocks = Nowhere(), Clocks(lambda: device.now, lambda: device.cpu)
+        options = Options(thresholds=thresholds, **options)
+        self.session = session = Session(options, context, device, placement, self.storage, Faults(), clocks)
+        self.recorder, self.events = session.recorder, Events(session, device.sleep)
+        self.evidence = session.diagnosis.evidence
+        session.setup.cores, session.setup.loaders[TRAIN] = cores, LoaderFacts(TRAIN, workers=workers)
+        session.publisher.announcer.print_finding = lambda finding: None
+        session._read_memory = lambda measured: None  # tests give their own readings to the evidence
+        self.closed, publish = [], session.publisher.periods
+        session.publisher.periods = lambda periods: (self.closed.extend(periods), publish(periods))
+        self._eager_reviews = eager_reviews
+        if eager_reviews:
+            session.schedule.are_rules_due = lambda *details: False  # `findings` runs them
+
+    @property
+    def ledger(self):
+        return self.session.state.ledger
 
     @property
     def windows(self):
-        return [each for each in self.closed if isinstance(each, Window)]
+        return [each for each in self.closed if isinstance(each, WindowTotals)]
 
     def fetch(self, seconds=0.0, batch=None, barrier=None):
         """With `barrier`, the fetch first launches the last step's graph, as a device loader does."""
-        timeline = self.timeline
-        timeline.fetch_begin()
+        self.recorder.fetch_begin()
         if barrier is not None:
             self.device.barrier(barrier)
         self.device.now += seconds
-        timeline.fetch_end()
-        shape = self.evidence[timeline.stream.phase].shapes.add(Array(8, 4) if batch is None else batch)
-        timeline.add_batch(shape)
+        self.recorder.batch(Array(8, 4) if batch is None else batch)
 
     def step(self, *, fetch=0.0, copy=0.0, trace=0.001, work=0.02, compile=0.0, batch=None, read=False, op=None):
         device = self.device
@@ -143,8 +202,12 @@ class Job:
             device.barrier(work, compile)
         if read:
             device.read()
-        self.timeline.step_end()
-        self.review()
+        self.end_step()
+
+    def end_step(self):
+        self.recorder.step_end(Ending.STEP)
+        if self._eager_reviews:
+            self.session.review()
 
     def steps(self, count, **step):
         for _ in range(count):
@@ -152,28 +215,19 @@ class Job:
         return self
 
     def pause(self, kind, seconds=0.0, batches=0, **step):
-        self.timeline.settle()
-        self.timeline.pause_begin(kind)
+        self.events.pause_begin(kind)
         self.device.now += seconds
         self.steps(batches, **step)
-        self.timeline.pause_end()
-
-    def review(self, idle_at=None):
-        self._clock.add(self.timeline.take_spans(), self.device.activity())
-        entries = self.ledger.add(self._clock.take(idle_at=idle_at))
-        self.closed += entries.closed
-        for phase, evidence in self.evidence.items():
-            evidence.add([step for step in entries.steps if step.phase == phase])
+        self.events.pause_end()
+        return self
 
     def finish(self):
-        self.timeline.finish()
-        self.device.wait_for_device()
-        self.review(idle_at=self.device.now)
-        self.ledger.end_training()
-        self.closed += [window for window in [self.ledger.close_window()] if window]
-        for evidence in self.evidence.values():
-            evidence.finish()
+        self.events.close(wait=True)
+        assert self.session.is_measuring, self.session.faults.messages
         return self
+
+    def summary(self):
+        return summarise(self.session, [])
 
     def findings(self, silenced=()):
         faults = Faults()
@@ -182,4 +236,4 @@ class Job:
         return found
 
     def alarms(self):
-        return [finding for finding in self.findings() if finding.severity != "info"]
+        return [finding for finding in self.findings() if finding.is_problem]

@@ -8,7 +8,7 @@ import pytest
 from tests import reference
 from tests.unit.manual import PAGES, ROOT, blocks, headings
 from xla_callbacks.base import flags
-from xla_callbacks.base.findings import KINDS
+from xla_callbacks.schema.names import Kind
 
 COMMANDS = [
     line
@@ -24,7 +24,7 @@ def test_the_reference_is_what_the_code_gives():
 def test_every_kind_of_finding_is_explained():
     text = (ROOT / "docs" / "findings.md").read_text()
     explained = {*re.findall(r"\w+", " ".join(headings(text))), *re.findall(r"^\| `(\w+)`", text, re.MULTILINE)}
-    assert explained >= set(KINDS)
+    assert explained >= set(Kind)
 
 
 @pytest.mark.parametrize("line", COMMANDS)

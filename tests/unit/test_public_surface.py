@@ -8,8 +8,8 @@ import pytest
 
 import xla_callbacks
 from tests import reference
-from xla_callbacks.base.findings import KINDS
 from xla_callbacks.cli.main import main
+from xla_callbacks.schema.names import Kind
 
 OPTIONS = {
     "profiling_warmup_steps",
@@ -88,8 +88,9 @@ def test_the_logged_keys():
 
 
 def test_the_kinds_of_finding():
-    assert set(KINDS) == words("""
+    assert set(Kind) == words("""
         recompilation slow_compile slow_execution host_sync cpu_fallback missing_barrier not_on_xla input_bound
-        transfer_bound host_bound collective_bound low_precision_unused memory_pressure memory_growth slowdown
+        transfer_bound host_bound collective_bound memory_bandwidth_bound
+        low_precision_unused memory_pressure memory_growth slowdown
         straggler rank_divergence stall configuration
     """)

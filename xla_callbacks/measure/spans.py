@@ -140,7 +140,9 @@ class SpanCutter:
         self.disagreement = self.disagreement or counters[0].disagreement or counters[1].disagreement
 
     def _take_notice(self, notice: Notice) -> None:
-        if notice is Notice.TRAINING_BEGINS:
+        if notice is Notice.RECORDING_RESUMES:
+            self._since = None
+        elif notice is Notice.TRAINING_BEGINS:
             self.has_device_tensors = self._counters[3] > 0
         elif notice is Notice.BATCH_UNUSED:
             self.training.drop_batches(1)
@@ -155,7 +157,8 @@ class SpanCutter:
             self.evaluation.drop_batches(len(self.evaluation.batches))
 
     def _span(self, cut: Cut) -> Span:
-        start, end = cut.time if self._since is None else self._since, cut.time
+        is_first, end = self._since is None, cut.time  # the first only says where the counters stand
+        start = end if self._since is None else self._since
         span = Span(cut.spent_on, start, end if end > start else start, 0.0, self._fetches)
         self._since, self._fetches = span.end, ()
         if cut.counters is None:
@@ -165,8 +168,8 @@ class SpanCutter:
         old_barriers, old_cached, old_compiles, old_tensors = self._counters
         self._counters = barriers, cached, compiles, tensors = barriers or 0, cached or 0, compiles or 0, tensors or 0
         if barriers < old_barriers or cached < old_cached or compiles < old_compiles or tensors < old_tensors:
-            span.counters_were_reset = self._were_reset = True
-        else:
+            span.counters_were_reset = self._were_reset = not is_first
+        elif not is_first:
             span.barriers, span.tensors = barriers - old_barriers, tensors - old_tensors
             span.compiles = compiles - old_compiles
             span.launches = cached - old_cached + span.compiles

@@ -101,6 +101,7 @@ class Cut(Struct, gc=False):
 class Notice(Enum):
     """Something that holds for the records around it."""
 
+    RECORDING_RESUMES = auto()  # what happened since the last record is not the run's
     TRAINING_BEGINS = auto()
     TRAINING_ENDS = auto()
     BATCH_UNUSED = auto()

@@ -154,6 +154,7 @@ class Events:
         session.diagnosis.evidence[Phase.EVAL].is_final = False
         with session.busy():
             self._recorder.runtime.events()  # what ran in between is not ours
+            self._recorder.records.append(Notice.RECORDING_RESUMES)
 
     def _process_for(self, patience: float) -> None:
         session, until = self._session, self._session.clock() + patience

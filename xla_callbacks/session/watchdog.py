@@ -53,7 +53,7 @@ class Watchdog:
 
     def __init__(self, session: Session, on_change: Callable[[bool], None]) -> None:
         self._session, self._on_change = session, on_change
-        self._cures = {Activity.INPUT: advice.CHECK_LOADER_STACKS}  # for where a pause is never to be expected
+        self._cures = {Activity.INPUT: advice.CHECK_LOADER_STACKS}
         if session.placement.topology.world_size > 1:
             self._cures[Activity.STEP] = advice.FIND_ABSENT_RANK
         self._past: Finding | None = None  # the hangs that have ended
@@ -103,7 +103,7 @@ class Watchdog:
         if standing.silent_seconds < limit:
             return
         is_overdue = standing.activity is not Activity.COMPILE and standing.silent_seconds > _PATIENCE * limit
-        hangs = standing.activity in self._cures or is_overdue
+        hangs = standing.activity in (Activity.INPUT, Activity.STEP) or is_overdue
         is_new = before is None or (hangs and not before.is_problem)
         if is_new or (before and standing.silent_seconds > _GROWTH_TO_SAY_AGAIN * self._described.silent_seconds):
             session.stall = self._current = self._describe(standing, hangs=hangs)

@@ -32,7 +32,7 @@ def test_patches_may_be_undone_in_any_order():
     assert vars(owner) == {}
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda owner: pickle.loads(pickle.dumps(owner))])
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda owner: pickle.loads(pickle.dumps(owner))])
 def test_a_copy_of_the_owner_has_the_plain_method(duplicate):
     owner = Owner()
     Patches().wrap(owner, "name", shout)

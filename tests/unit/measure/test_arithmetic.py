@@ -32,10 +32,10 @@ def test_a_cursor_sees_each_sample_once_and_knows_when_it_has_missed_some(script
         if item == "clear":
             had_some = bool(samples)
             samples.clear()
-            assert cursor.advance(0).gap == had_some
+            assert cursor.advance(0).has_gap == had_some
             continue
         new = [(clock + end, 1e9) for end in range(1, item + 1)]
         samples, clock = [*samples, *new], clock + item
         timings = cursor.advance(0)
-        assert (timings.count, timings.gap) == (item, item > 5)
+        assert (timings.count, timings.has_gap) == (item, item > 5)
         assert list(timings.intervals) == [(end - 1, end) for end, _ in new[-5:]]

@@ -8,23 +8,28 @@ import pytest
 
 from tests.unit.simulation import Array
 from xla_callbacks import Profiler, Thresholds
-from xla_callbacks.live import session
 from xla_callbacks.runtime.host import host_memory_reader
-from xla_callbacks.runtime.protocol import Runtime
-from xla_callbacks.runtime.records import Counters, Memory
-from xla_callbacks.storage import capture
+from xla_callbacks.runtime.protocol import Observable, Runtime
+from xla_callbacks.schema.records import Counters
+from xla_callbacks.schema.run import Memory
+from xla_callbacks.session import lifecycle, watchdog
 
 LOADER = [Array(8, 4)] * 20
 
 
 class Busy(Runtime):
-    running = True
     steps = graphs = used_bytes = 0
+
+    def is_started(self):
+        return True
+
+    def observable(self):
+        return Observable.BARRIERS
 
     def counters(self):
         return Counters(barriers=self.steps, tensors=self.steps)
 
-    def finished_graphs(self):
+    def finished_executions(self):
         return self.graphs
 
     def memory(self):
@@ -38,13 +43,13 @@ class Busy(Runtime):
 @pytest.fixture
 def runtime(monkeypatch):
     busy = Busy()
-    monkeypatch.setattr(session, "connect", lambda faults: busy)
+    monkeypatch.setattr(lifecycle, "connect", lambda faults: busy)
     return busy
 
 
 @pytest.fixture
 def profiler(runtime, tmp_path, monkeypatch):
-    monkeypatch.setattr(capture, "LOCAL_POLL_SECONDS", 0.05)
+    monkeypatch.setattr(watchdog, "TICK_SECONDS", 0.05)
     limits = Thresholds(stall_seconds=1.5)
     with Profiler(profiling_dir=tmp_path, profiling_steps=0, thresholds=limits) as profiler:
         yield profiler

@@ -2,13 +2,14 @@
 
 import pytest
 
-from tests.unit.simulation import Job
-from xla_callbacks.base.findings import Finding, Site
-from xla_callbacks.measure.records import EVAL, TRAIN
-from xla_callbacks.rules import causes
-from xla_callbacks.runtime.records import Memory
+from tests.unit.simulation import EVAL, TRAIN, Job
+from xla_callbacks.diagnosis.symptoms import absorb
+from xla_callbacks.schema.findings import Finding, Site
+from xla_callbacks.schema.names import Kind, Severity, Unit
+from xla_callbacks.schema.run import Memory
 
 SITE = Site("train.py", 7, "step")
+OF_A_LINE = {"cause": "step", "steps": 5998}
 
 
 def started(**settings):
@@ -22,8 +23,7 @@ def without_barriers(job, steps):
         job.device.trace(0.01)
         job.device.launch(0.01, compile_seconds=1.0)
         job.device.read()
-        job.timeline.step_end()
-        job.review()
+        job.end_step()
     return job
 
 
@@ -38,15 +38,13 @@ def kinds(job, silenced=()):
 
 
 def left(*findings, silenced=()):
-    evidence = Job().evidence[TRAIN]
-    evidence.last_label = 6000
-    return [finding.kind for finding in causes.absorb(list(findings), evidence, silenced)]
+    return [finding.kind for finding in absorb(list(findings), {TRAIN: 6000}, silenced)]
 
 
 def found(kind, first_step, seconds_lost, **fields):
     """It shows in every step from `first_step` on."""
-    fields = {"count": 6001 - first_step, "details": {"part": "tracing", "ops": {"aten::nonzero": 1}}} | fields
-    return Finding(kind, "warning", kind, first_step=first_step, seconds_lost=seconds_lost, **fields)
+    fields = {"count": 6001 - first_step, "details": {"part": "tracing", "changes_graph": True}} | fields
+    return Finding(Kind(kind), Severity.WARNING, kind, first_step=first_step, seconds_lost=seconds_lost, **fields)
 
 
 def test_a_missing_barrier_absorbs_its_symptoms():
@@ -71,8 +69,7 @@ def test_a_fallbacks_own_reads_and_copies_are_no_second_finding(silenced, expect
         job.device.fall_back("aten::histc")
         job.device.copy(0.1)
         job.device.barrier(0.02)
-        job.timeline.step_end()
-        job.review()
+        job.end_step()
     assert kinds(job, silenced) == expected
     assert kinds(job.steps(200), silenced) == expected
 
@@ -80,14 +77,14 @@ def test_a_fallbacks_own_reads_and_copies_are_no_second_finding(silenced, expect
 @pytest.mark.parametrize("silenced", ["cpu_fallback", "train.py:7"])
 def test_a_silenced_fallback_does_not_take_the_compiles_with_it(silenced):
     def both():
-        return found("cpu_fallback", 1, 1.0, sites=[SITE]), found("recompilation", 3, 90.0, details={"cause": "step"})
+        return found("cpu_fallback", 1, 1.0, sites=[SITE]), found("recompilation", 3, 90.0, details=OF_A_LINE)
 
     assert left(*both()) == ["cpu_fallback"]
-    assert left(*both(), silenced=[silenced]) == ["cpu_fallback", "recompilation"]
+    assert left(*both(), silenced=[silenced]) == ["recompilation"]
 
 
 def test_a_late_fallback_does_not_explain_earlier_compiles():
-    compiles = found("recompilation", 3, 90.0, details={"cause": "step"})
+    compiles = found("recompilation", 3, 90.0, details=OF_A_LINE)
     assert left(found("cpu_fallback", 5000, 1.0), compiles) == ["cpu_fallback", "recompilation"]
 
 
@@ -118,7 +115,7 @@ def test_reads_that_begin_late_leave_an_earlier_slowdown():
 )
 def test_a_cause_absorbs_its_own_slowdown_while_it_lasts_and_after(step, kind):
     job = started(queue_length=1).steps(100, trace=0.02).steps(100, trace=0.02, **step)
-    assert job.evidence[TRAIN].pace.found
+    assert job.evidence[TRAIN].rates[Unit.SAMPLES].found
     for _ in range(15):
         assert [finding.kind for finding in job.steps(10, trace=0.02).alarms()] == [kind]
 
@@ -157,4 +154,4 @@ def test_a_missing_barrier_that_has_stopped_hides_no_later_leak():
 
 def test_two_unknown_costs_add_up_to_an_unknown_one():
     training, evaluation = (found("host_sync", 1, None, topic="logger", phase=phase) for phase in (TRAIN, EVAL))
-    assert [both.seconds_lost for both in causes.join_phases([training], [evaluation])] == [None]
+    assert [both.seconds_lost for both in absorb([training, evaluation], {})] == [None]

@@ -4,15 +4,17 @@ import math
 
 import pytest
 
-from tests.unit.simulation import Array, Job
+from tests.unit.simulation import EVAL, TRAIN, Array, Job
 from xla_callbacks.base.faults import Faults
-from xla_callbacks.base.findings import Finding, Site
 from xla_callbacks.base.thresholds import Thresholds
-from xla_callbacks.measure.records import EVAL, TRAIN
-from xla_callbacks.probes.sightings import Sighting, note
+from xla_callbacks.diagnosis.steps import diagnose as diagnosis
+from xla_callbacks.diagnosis.symptoms import absorb
+from xla_callbacks.probes.observations import Moment, Observation, note
 from xla_callbacks.probes.stacks import Call
-from xla_callbacks.rules import causes, diagnosis
-from xla_callbacks.runtime.records import Memory
+from xla_callbacks.runtime.protocol import Observable
+from xla_callbacks.schema.findings import Finding, Site
+from xla_callbacks.schema.names import Kind, Severity
+from xla_callbacks.schema.run import Memory
 
 GIB = 2**30
 
@@ -56,7 +58,9 @@ def test_a_changing_field_is_named_with_its_range_and_a_remedy():
     finding = only(job, "recompilation")
     assert finding.severity == "critical"
     assert "input_ids changes in dimension 1: 28 sizes from 9 to 198" in finding.message
-    assert finding.fix.startswith("pad_to_multiple_of=64 in the data collator would leave 4 graphs")
+    remedy = next(remedy for remedy in finding.remedies if remedy.action == "pad_to_multiple")
+    assert (remedy.target, remedy.value, remedy.graphs_left) == ("input_ids", 64, 4)
+    assert "pad_to_multiple_of=64" in finding.fix
 
 
 @pytest.mark.parametrize(("shapes", "said"), [(1, "the batch keeps its shape"), (3, "new batch shapes explain few")])
@@ -83,12 +87,14 @@ def test_a_read_costs_the_overlap_that_it_prevents():
 
 def test_two_reads_share_their_cost_and_are_to_be_fixed_together():
     job = started().steps(100, trace=0.02, work=0.03, read=True).finish()
-    whole, seen = job.alarms()[0].seconds_lost, job.evidence[TRAIN].sightings
+    whole, seen = job.alarms()[0].seconds_lost, job.evidence[TRAIN].observations
     own = Call("__main__", "step", "train.py", 9)
     for stack, waited in (((own,), 0.03), ((Call("torchmetrics", "update", "m.py", 1), own), 0.0001)):
-        note(seen.reads, Sighting(stack, "item", "mid_step", 1, waited))
+        note(seen.reads, Observation(stack, 1, waited, moment=Moment.MID_STEP))
     seen.steps = 1
-    assert [(each.seconds_lost, "Fix the other" in each.fix) for each in job.alarms()] == [(whole / 2, True)] * 2
+    assert [(each.seconds_lost, each.remedies[-1].action == "fix_all_reads") for each in job.alarms()] == [
+        (whole / 2, True)
+    ] * 2
 
 
 def test_a_fallback_is_named_and_its_reads_are_no_second_finding():
@@ -122,9 +128,9 @@ def test_one_hiccup_in_a_short_run_is_no_alarm(slow_steps, found):
     ("setup", "advice"),
     [
         ({}, "a DataLoader with num_workers above 0"),
-        ({"loader_workers": {TRAIN: 0}}, "raise num_workers from 0 to 5,"),
-        ({"loader_workers": {TRAIN: 0}, "cores": 2, "trainer": "huggingface"}, "dataloader_num_workers from 0 to 2,"),
-        ({"loader_workers": {TRAIN: 4}, "cores": 4}, "the 4 workers already have all 4"),
+        ({"workers": 0}, "raise num_workers from 0 to 5"),
+        ({"workers": 0, "cores": 2, "trainer": "huggingface"}, "dataloader_num_workers from 0 to 2"),
+        ({"workers": 4, "cores": 4}, "the 4 workers already have all 4"),
     ],
 )
 def test_advice_on_input_fits_the_loader_the_trainer_and_the_host(setup, advice):
@@ -220,8 +226,8 @@ def test_a_short_run_of_new_shapes_is_judged_unless_the_limit_is_off(limit, kind
 
 
 def test_a_rule_that_fails_warns_once_and_the_others_go_on(monkeypatch, caplog):
-    monkeypatch.setitem(diagnosis.RULES, "slowdown", lambda evidence: 1 / 0)
     evidence, faults = started().steps(40, fetch=0.1).finish().evidence[TRAIN], Faults()
+    monkeypatch.setitem(diagnosis.RULES, Kind.SLOWDOWN, (lambda evidence: 1 / 0, Observable.NOTHING))
     for _ in range(2):
         assert [finding.kind for finding in diagnosis.diagnose([evidence], (), faults)] == ["input_bound"]
     assert len(caplog.records) == 1
@@ -235,9 +241,15 @@ def test_set_up_work_and_one_late_call_are_no_recurring_fallback():
 def test_a_line_that_reads_in_training_and_in_evaluation_is_one_finding():
     def reading(phase, line):
         return Finding(
-            "host_sync", "warning", "it reads", count=5, seconds_lost=1.0, phase=phase, sites=[Site("a.py", line, "f")]
+            Kind.HOST_SYNC,
+            Severity.WARNING,
+            "it reads",
+            count=5,
+            seconds_lost=1.0,
+            phase=phase,
+            sites=[Site("a.py", line, "f")],
         )
 
-    (both,) = causes.join_phases([reading(TRAIN, 7)], [reading(EVAL, 7)])
+    (both,) = absorb([reading(TRAIN, 7), reading(EVAL, 7)], {})
     assert (both.message, both.count, both.seconds_lost) == ("it reads, and in evaluation", 10, 2.0)
-    assert len(causes.join_phases([reading(TRAIN, 7)], [reading(EVAL, 9)])) == 2
+    assert len(absorb([reading(TRAIN, 7), reading(EVAL, 9)], {})) == 2

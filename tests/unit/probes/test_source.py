@@ -1,0 +1,48 @@
+"""What a line's text says about its read."""
+
+import pytest
+
+from xla_callbacks.probes.source import ReadStyle, assigns_by_index, feeds, reading_at
+from xla_callbacks.probes.stacks import Call
+
+
+@pytest.fixture
+def lines(tmp_path):
+    def write(text):
+        (path := tmp_path / "train.py").write_text("def step():\n" + "".join(f"    {x}\n" for x in text.split("\n")))
+        return [Call("__main__", "step", str(path), line) for line in range(2, 3 + text.count("\n"))]
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("text", "reading"),
+    [
+        ("total += losses[i].item()", (ReadStyle.ASKED_FOR, "", "")),
+        ("print(f'{loss:.3f}')", (ReadStyle.ASKED_FOR, "", "")),
+        ("w.add_(g, alpha=rate.item())", (ReadStyle.ASKED_FOR, "", "")),
+        ("if loss.isnan():", (ReadStyle.BRANCH, "", "")),
+        ("elif loss.item() > 3:", (ReadStyle.BRANCH, "", "")),
+        ("scale = min(1.0, limit / norm)", (ReadStyle.MIN_OR_MAX, "min", "")),
+        ("y = F.one_hot(labels).float()", (ReadStyle.MISSING_CLASSES, "one_hot", "num_classes")),
+        ("y = one_hot(labels, num_classes=-1)", (ReadStyle.MISSING_CLASSES, "one_hot", "num_classes")),
+        ("w.add_(\n    g,\n    alpha=-rate * trust,\n)", (ReadStyle.NUMBER, "add_", "alpha")),
+        ("steps = torch.arange(lengths.max())", (ReadStyle.SIZE, "arange", "lengths.max()")),
+        ("x = x[:, : lengths.max()]", (ReadStyle.INDEX, "", "lengths.max()")),
+        ("queue[int(pointer)] = code", (ReadStyle.INDEX, "", "int(pointer)")),
+        ("x = table[row].view(size)", (ReadStyle.ASKED_FOR, "", "")),
+        ("this is not Python )", (ReadStyle.ASKED_FOR, "", "")),
+    ],
+)
+def test_the_way_of_reading(lines, text, reading):
+    assert reading_at(lines(text)[0]) == reading
+
+
+def test_a_write_into_a_tensor_is_told_from_a_read_of_it(lines):
+    calls = lines("x[i] = y\nx[i] += y\nx[i].copy_(y)\ny = x[i]\nx.add_(y[i])")
+    assert [assigns_by_index(call) for call in calls] == [True, True, True, False, False]
+
+
+def test_a_value_that_was_read_is_followed_to_its_use(lines):
+    read, use, other = lines("self.length = mask.sum().item()\nx = x[:, : self.length]\nself.history[step] = loss")
+    assert feeds(read, use) and not feeds(read, other)
