@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from xla_callbacks.probes import source
 from xla_callbacks.probes.layers import LayerCalls, layers_that_differ
 from xla_callbacks.probes.stacks import Stack
 from xla_callbacks.runtime.protocol import Instruction
@@ -123,11 +122,8 @@ class _Side(NamedTuple):
         op, position = self.graph[place].op, self._position_of(place)
         if position is None:
             return GraphChange(kind, (), op, before, after)
-        if _WRITES_INTO_A_VIEW.fullmatch(op):  # it only enters the graph at the tensor's next use
-            backwards = (self.stacks[position - back] for back in range(len(self.stacks)))
-            stack = next((stack for stack in backwards if source.assigns_by_index(stack[0])), self.stacks[position])
-            return GraphChange(kind, stack, "assignment by index", before, after)
-        return GraphChange(kind, self.stacks[position], "indexing" if op in _SLICES else op, before, after)
+        name = "assignment by index" if _WRITES_INTO_A_VIEW.fullmatch(op) else "indexing" if op in _SLICES else op
+        return GraphChange(kind, self.stacks[position], name, before, after)
 
     def _position_of(self, place: int) -> int | None:
         """Which stack made it. A graph knows only the innermost line, so take its first run after the operands'."""

@@ -1,4 +1,4 @@
-"""What the text of a line says about the way in which it reads the device, or changes a tensor."""
+"""What the text of a line says about the way in which it reads the device."""
 
 import ast
 import linecache
@@ -67,17 +67,6 @@ def reading_at(call: Call) -> Reading:
         ):
             suspects.add(Reading(style, _name(node), text))
     return suspects.pop() if len(suspects) == 1 else Reading()
-
-
-def assigns_by_index(call: Call) -> bool:
-    """As `x[i] = y` and `x[i].copy_(y)` do."""
-    for node in _nodes(call):
-        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
-            return True
-        is_in_place = isinstance(node, ast.Attribute) and node.attr.endswith("_") and not node.attr.endswith("__")
-        if is_in_place and isinstance(getattr(node, "value", None), ast.Subscript | ast.Call):
-            return True
-    return False
 
 
 def feeds(first: Call, second: Call) -> bool:

@@ -318,7 +318,7 @@ class TorchXla(Runtime):
         return found
 
     def copies(self) -> int:
-        return self._counter("xla::_copy_from") or 0
+        return (self._counter("xla::_to_copy") or 0) + (self._counter("xla::_copy_from") or 0)
 
     def read_totals(self) -> ReadTotals:
         return ReadTotals(self._count_of(_READS), int((self._metric("InboundData") or (0, 0))[1]))
@@ -344,14 +344,24 @@ class TorchXla(Runtime):
         kinds, device = (torch.Tensor, torch.nn.Parameter), self._torch_xla.device()
         with torch._C.DisableTorchFunction():  # a mode of the user's must not see us
             tensors = [each for each in gc.get_objects() if type(each) in kinds and each.device == device]
-            # The runtime would bring a wrapper up to date with its views, and so add to the graph.
-            tensors = [torch._from_functional_tensor(each) for each in tensors if torch._is_functional_tensor(each)]
+            tensors = [inner for each in tensors for inner in _held_by(each, torch)]
         needs = native._check_tensor_need_materialization(tensors)
-        pending = [tensor for tensor, is_pending in zip(tensors, needs, strict=True) if is_pending]
+        pending = {native._xla_get_tensor_id(each): each for each, need in zip(tensors, needs, strict=True) if need}
         if not pending:
             return []
         self.wait_for_device()  # lowering refuses the results of a graph that is still running
-        return hlo.instructions(native._get_xla_tensors_hlo(sorted(pending, key=native._xla_get_tensor_id)))
+        return hlo.instructions(native._get_xla_tensors_hlo([pending[number] for number in sorted(pending)]))
+
+
+def _held_by(tensor: Any, torch: Any) -> list[Any]:
+    """The runtime's tensors behind one of the user's. Asking the runtime would refresh views, and add to the graph."""
+    if not torch._is_functional_tensor(tensor):
+        return [tensor]
+    wrappers = [tensor]
+    if torch._is_functional_tensor_base(tensor):  # a write through an index shows only in its storage
+        wrappers.append(tensor.data)
+        torch._functionalize_sync(wrappers[-1])
+    return [torch._from_functional_tensor(wrapper) for wrapper in wrappers]
 
 
 def _is_spmd() -> bool:

@@ -25,7 +25,7 @@ from xla_callbacks.session.events import Events
 from xla_callbacks.session.recorder import Clocks
 from xla_callbacks.session.session import Session
 from xla_callbacks.session.summary import summarise
-from xla_callbacks.session.termination import Outcome, Termination
+from xla_callbacks.session.termination import SignalEffect, Termination
 from xla_callbacks.session.watchdog import Watchdog
 from xla_callbacks.storage.layout import DEFAULT_FOLDER
 from xla_callbacks.storage.writer import RunWriter
@@ -162,14 +162,14 @@ class LiveRun:
         since = self._signalled_in_step
         return since is not None and self._watchdog.trainer_step() - since <= _STEPS_TO_OBEY_SIGTERM
 
-    def _on_sigterm(self, outcome: Outcome, proceed: Callable[[], None]) -> None:
+    def _on_sigterm(self, effect: SignalEffect, proceed: Callable[[], None]) -> None:
         def save_and_proceed() -> None:
             self._is_saving = True
             try:
-                if outcome is Outcome.ENDS_THE_PROCESS:
+                if effect is SignalEffect.ENDS_THE_PROCESS:
                     self.finish()
                 elif not self.is_finished:
-                    self._save_now(is_last_chance=outcome is Outcome.MAY_END_THE_PROCESS)
+                    self._save_now(is_last_chance=effect is SignalEffect.MAY_END_THE_PROCESS)
             finally:
                 proceed()
 

@@ -27,7 +27,7 @@ _runs: list["Termination"] = []
 _hook: "_Hook | None" = None
 
 
-class Outcome(Enum):
+class SignalEffect(Enum):
     """What the signal will do once we pass it on."""
 
     ENDS_THE_PROCESS = auto()
@@ -38,13 +38,13 @@ class Outcome(Enum):
 class Termination:
     """One run's claim on the signal.
 
-    `save(outcome, proceed)` has the training thread save, now or as soon as it safely can, and then call `proceed`.
+    `save(effect, proceed)` has the training thread save, now or as soon as it safely can, and then call `proceed`.
     `save_from_thread` keeps what it can without that thread, and `saving` says whether that thread has begun.
     """
 
     def __init__(
         self,
-        save: Callable[[Outcome, Callable[[], None]], None],
+        save: Callable[[SignalEffect, Callable[[], None]], None],
         save_from_thread: Callable[[], None],
         saving: Callable[[], bool],
     ) -> None:
@@ -82,11 +82,11 @@ class _Hook:
         self._thread = threading.Thread(target=self._listen, name="xla-callbacks-sigterm", daemon=True)
         self._thread.start()
 
-    def _outcome(self, *, is_python: bool) -> Outcome:
+    def _effect(self, *, is_python: bool) -> SignalEffect:
         if is_python:
-            return Outcome.RUNS_PYTHON
+            return SignalEffect.RUNS_PYTHON
         is_fatal = self._earlier.handler == signal.SIG_DFL and self._pid != 1  # a container's first process ignores it
-        return Outcome.ENDS_THE_PROCESS if is_fatal else Outcome.MAY_END_THE_PROCESS
+        return SignalEffect.ENDS_THE_PROCESS if is_fatal else SignalEffect.MAY_END_THE_PROCESS
 
     def close(self) -> None:
         if self._closed:
@@ -158,14 +158,14 @@ class _PythonHook(_Hook):
         release = _hold_back(signal.SIGCHLD)  # workers die of the same signal, and DataLoader's handler then raises
         # A later handler may call ours, but would not have called one that is not Python's.
         first = signal.getsignal(signal.SIGTERM) == self._handle
-        outcome, waiting = self._outcome(is_python=self._was_python or not first), list(_runs)
+        effect, waiting = self._effect(is_python=self._was_python or not first), list(_runs)
         self._is_handling, self._passed_on = True, False
 
         def proceed() -> None:
             while waiting:
                 run = waiting.pop()
                 if run.thread == threading.get_ident():
-                    return run.save(outcome, proceed)
+                    return run.save(effect, proceed)
                 run.save_from_thread()
             self._is_handling, self._passed_on = False, True
             try:
@@ -226,7 +226,7 @@ class _NativeHook(_Hook):
         try:
             for run in runs:
                 run.save(
-                    self._outcome(is_python=callable(signal.getsignal(signal.SIGTERM))),
+                    self._effect(is_python=callable(signal.getsignal(signal.SIGTERM))),
                     functools.partial(saved.add, run),
                 )
             _wait(lambda: not left(), lambda: any(run.saving() for run in left()))

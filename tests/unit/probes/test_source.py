@@ -2,7 +2,7 @@
 
 import pytest
 
-from xla_callbacks.probes.source import ReadStyle, assigns_by_index, feeds, reading_at
+from xla_callbacks.probes.source import ReadStyle, feeds, reading_at
 from xla_callbacks.probes.stacks import Call
 
 
@@ -36,11 +36,6 @@ def lines(tmp_path):
 )
 def test_the_way_of_reading(lines, text, reading):
     assert reading_at(lines(text)[0]) == reading
-
-
-def test_a_write_into_a_tensor_is_told_from_a_read_of_it(lines):
-    calls = lines("x[i] = y\nx[i] += y\nx[i].copy_(y)\ny = x[i]\nx.add_(y[i])")
-    assert [assigns_by_index(call) for call in calls] == [True, True, True, False, False]
 
 
 def test_a_value_that_was_read_is_followed_to_its_use(lines):

@@ -210,7 +210,7 @@ READS = (
     ),
     LibraryBehaviour(
         ("torch._tensor", "torch.autograd"),
-        ("backward",),
+        ("backward", "_engine_run_backward"),
         "backward",
         "a gradient hook or an autograd.Function",
         advice.BACKWARD,
