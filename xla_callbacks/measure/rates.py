@@ -10,6 +10,7 @@ from xla_callbacks.measure.ledger import EpochTotals, Period, WindowTotals
 from xla_callbacks.schema.names import Unit
 from xla_callbacks.schema.records import Totals
 from xla_callbacks.schema.run import Epoch, Memory, StepTime, Throughput, Topology, Window
+from xla_callbacks.schema.trace import FlopsSource
 
 
 class Flops(NamedTuple):
@@ -46,7 +47,8 @@ class Rates(Struct, frozen=True):
 
     def throughput(self, run: Totals, seconds: float, steady: Totals | None) -> Throughput:
         """`seconds` is the whole run's, with its pauses."""
-        whole = replace(run, seconds=seconds)
+        whole, mfu = replace(run, seconds=seconds), self.mfu(steady)
+        source = FlopsSource.TRAINER if self.flops and self.flops.is_estimated else FlopsSource.OPTION
         return Throughput(
             global_samples_per_second=self.rate(whole, Unit.SAMPLES),
             global_tokens_per_second=self.rate(whole, Unit.TOKENS),
@@ -55,7 +57,8 @@ class Rates(Struct, frozen=True):
             steady_tokens_per_second=self.rate(steady, Unit.TOKENS),
             steady_steps_per_second=self.rate(steady, Unit.STEPS),
             steady_samples_per_second_per_device=self.per_device(steady),
-            mfu=self.mfu(steady),
+            mfu=mfu,
+            mfu_source=None if mfu is None else source,
         )
 
     def metrics(self, period: Period, memory: Memory) -> dict[str, float]:
