@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
+from xla_callbacks.base.text import counted
 from xla_callbacks.schema.findings import Finding, Site
 from xla_callbacks.schema.names import Kind, Part, Phase, Severity
 
@@ -98,12 +99,13 @@ def _causes(findings: list[Finding], now: int, silenced: Sequence[str]) -> list[
     for cause in findings:
         if cause.is_problem and not (cause.kind is Kind.MISSING_BARRIER and cause.kind in silenced):
             kept = [finding for finding in kept if not _explains(cause, finding, now)]
+    heard = _without_silenced(kept, silenced)
     compiles = next((finding for finding in kept if finding.kind is Kind.RECOMPILATION and not finding.topic), None)
-    for cause in _without_silenced(kept, silenced) if compiles else ():
-        if compiles and cause.is_problem and _changes_the_graph(cause, compiles, now):
-            both = _with_compiles(cause, compiles)
-            return [both if each.identity == cause.identity else each for each in kept if each is not compiles]
-    return kept
+    cause = compiles and next((finding for finding in heard if _changes_the_graph(finding, compiles, now)), None)
+    if compiles is None or cause is None or (cause.kind is Kind.HOST_SYNC and compiles not in heard):
+        return kept
+    both = _with_compiles(cause, compiles) if cause.kind is Kind.CPU_FALLBACK else _with_read(compiles, cause)
+    return [both if each is compiles else each for each in kept if each.identity != cause.identity]
 
 
 def _explains(cause: Finding, symptom: Finding, now: int) -> bool:
@@ -159,30 +161,28 @@ def _fits_in_size(cause: Finding, symptom: Finding) -> bool:
 
 def _changes_the_graph(cause: Finding, compiles: Finding, now: int) -> bool:
     """Whether the compiles follow from a fallback whose result changes shape, or from a read."""
-    if cause.kind not in (Kind.CPU_FALLBACK, Kind.HOST_SYNC) or compiles.details["cause"] == "batch":
+    if not cause.details.get("changes_graph") or compiles.details["cause"] == "batch":
         return False
-    on_its_line = bool(_lines(compiles) & _lines(cause))
-    is_near = on_its_line or (cause.kind is Kind.CPU_FALLBACK and _is_after(compiles, cause, now))
-    return is_near and cause.details.get("changes_graph", False)
+    if cause.kind is Kind.HOST_SYNC or _lines(compiles) & _lines(cause):
+        return True
+    # The first op that gets a result of another shape can be on any later line.
+    return _fits_in_time(cause, compiles, now) and (not compiles.sites or compiles.details["of_a_shape"])
 
 
-def _is_after(compiles: Finding, fallback: Finding, now: int) -> bool:
-    """The first op that gets a result of another shape can be on any later line."""
-    return _fits_in_time(fallback, compiles, now) and (not compiles.sites or compiles.details["of_a_shape"])
-
-
-def _with_compiles(cause: Finding, compiles: Finding) -> Finding:
-    is_fallback, steps = cause.kind is Kind.CPU_FALLBACK, compiles.details["steps"]
-    link = "its result changes shape" if is_fallback else compiles.details["change"]
+def _with_compiles(fallback: Finding, compiles: Finding) -> Finding:
+    steps = counted(compiles.details["steps"], "step")
     return replace(
-        cause,
-        severity=Severity.CRITICAL if compiles.severity is Severity.CRITICAL else cause.severity,
-        message=f"{cause.message}; {link}, so {steps:,} {'step' if steps == 1 else 'steps'} compiled a new graph",
-        remedies=cause.remedies if is_fallback else compiles.remedies,
-        seconds_lost=_sum(cause.seconds_lost, compiles.seconds_lost),
-        cost_method=f"{cause.cost_method}, and the compiles that they caused",
-        sites=sorted(cause.sites, key=lambda site: (site.file, site.line) not in _lines(compiles)),
+        fallback,
+        severity=Severity.CRITICAL if compiles.severity is Severity.CRITICAL else fallback.severity,
+        message=f"{fallback.message}; its result changes shape, so {steps} compiled a new graph",
+        seconds_lost=_sum(fallback.seconds_lost, compiles.seconds_lost),
+        cost_method=f"{fallback.cost_method}, and the compiles that they caused",
     )
+
+
+def _with_read(compiles: Finding, read: Finding) -> Finding:
+    lost = _sum(compiles.seconds_lost, read.seconds_lost)
+    return replace(compiles, seconds_lost=lost, cost_method=f"{compiles.cost_method}, and the wait for the read")
 
 
 def _join_phases(training: list[Finding], evaluation: list[Finding]) -> list[Finding]:

@@ -37,7 +37,7 @@ class CompileCauses:
         is_short = size < usual and count > max(1, by_size.total() / 2)
         self._shape_event = step.steps_since_start, CompileCause.SHORT_BATCH if is_short else CompileCause.NEW_SHAPE
 
-    def add_step(self, step: Step) -> None:
+    def add_step(self, step: Step, *, is_first_launch: bool) -> None:
         """For each step that compiled, read, or came after a pause."""
         number, reads = step.steps_since_start, step.totals.reads
         if step.follows is not None:
@@ -48,7 +48,7 @@ class CompileCauses:
         if reads:
             self._last_read = number, reads
         if step.totals.compiles:
-            cause = self._cause(step)
+            cause = self._cause(step, is_first_launch=is_first_launch and not self.found)
             self._steps_blamed[cause] += 1
             self._add(cause, step.totals, step.trainer_step if step.phase is Phase.TRAIN else None)
 
@@ -56,11 +56,11 @@ class CompileCauses:
         """For compiles that belong to no step."""
         self._add(_OF_PAUSES.get(kind, CompileCause.READ if totals.reads else CompileCause.UNKNOWN), totals, last_step)
 
-    def _cause(self, step: Step) -> CompileCause:
+    def _cause(self, step: Step, *, is_first_launch: bool) -> CompileCause:
         number = step.steps_since_start
         if step.phase is Phase.EVAL:
             return CompileCause.EVALUATION
-        if number <= START_UP_STEPS:
+        if number <= START_UP_STEPS or is_first_launch:
             return CompileCause.FIRST_STEP
         (shape_at, shape_cause), (other_at, other_cause) = self._shape_event, self._other_event
         if shape_at == number:

@@ -74,7 +74,7 @@ class Evidence:
         self._max_gap = 1 / max(thresholds.recurring_fraction, 1e-6)
         self.causes = CompileCauses(log_interval)
         self.start_up = NOTHING
-        self.compiles = Occurrences()  # after start-up
+        self.compiles = Occurrences(lead_in=self._max_gap)  # after start-up
         self.unexplained_compiles = Occurrences(self._max_gap)  # those that no new batch shape explains
         self.reads = Occurrences(self._max_gap)
         self.reads_without_host_ops = Occurrences(self._max_gap)
@@ -176,7 +176,7 @@ class Evidence:
 
     def _add_interruptions(self, step: Step) -> None:
         totals = step.totals
-        self.causes.add_step(step)
+        self.causes.add_step(step, is_first_launch=self.without_barrier.steps >= step.steps_since_start - 1)
         if step.follows and self.phase is Phase.EVAL:  # the read of its result has launched the last one's graph
             self.without_barrier.streak = 0
         if step.longest_compile > self.thresholds.slow_compile_seconds:

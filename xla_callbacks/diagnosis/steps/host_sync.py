@@ -9,7 +9,7 @@ from xla_callbacks.diagnosis.steps import libraries, op_remedies, wording
 from xla_callbacks.diagnosis.steps.evidence import Evidence
 from xla_callbacks.diagnosis.steps.libraries import LibraryBehaviour
 from xla_callbacks.diagnosis.steps.occurrences import Occurrences
-from xla_callbacks.diagnosis.steps.recompilation import read_behind_the_compiles
+from xla_callbacks.diagnosis.steps.recompilation import is_recurring, read_behind_the_compiles
 from xla_callbacks.probes import stacks
 from xla_callbacks.probes.observations import Moment, Observation
 from xla_callbacks.probes.source import ReadStyle
@@ -38,7 +38,7 @@ _MOST_REMEDIES = 3
 
 def find(evidence: Evidence) -> list[Finding]:
     findings = [*_reads(evidence), *_waits(evidence)]
-    problems = [finding for finding in findings if finding.is_problem]
+    problems = [finding for finding in findings if finding.is_problem and not finding.details.get("changes_graph")]
     for finding in problems if len(problems) > 1 else ():
         finding.remedies += (advice.FIX_ALL_READS(),)
     return findings
@@ -52,12 +52,20 @@ def _reads(evidence: Evidence) -> list[Finding]:
         return []
     if not observations:
         return [_unlocated(evidence, reads)]
-    groups: dict[LibraryBehaviour | None, list[Observation]] = defaultdict(list)
+    # One whose value is compiled in stands apart, since the finding about those compiles takes its place.
+    compiled_in = read_behind_the_compiles(evidence) if is_recurring(evidence) else None
+    groups: dict[tuple[LibraryBehaviour | None, bool], list[Observation]] = defaultdict(list)
     for observation in observations:
-        groups[libraries.recognise(libraries.READS, observation.stack)].append(observation)
+        groups[libraries.recognise(libraries.READS, observation.stack), observation is compiled_in].append(observation)
     # While one read is left the host still waits, so those that recur share the wait evenly, however long each took.
-    sharing = [known for known in groups if not (known and known.is_expected)] or list(groups)
-    return [_located(evidence, known, group, (known in sharing) / len(sharing)) for known, group in groups.items()]
+    sharing = [key for key in groups if not (key[0] and key[0].is_expected)] or list(groups)
+    findings = {
+        key: _located(evidence, key[0], group, (key in sharing) / len(sharing)) for key, group in groups.items()
+    }
+    for (_, changes_graph), finding in findings.items():
+        finding.details["changes_graph"] = changes_graph
+        finding.topic = finding.topic or ("compiled_in" if changes_graph else "")
+    return list(findings.values())
 
 
 def _unlocated(evidence: Evidence, reads: Occurrences) -> Finding:
@@ -103,11 +111,7 @@ def _located(evidence: Evidence, known: LibraryBehaviour | None, group: list[Obs
         stopped_step=reads.stopped_at(evidence.steps),
         topic=known.topic if known else "",
         sites=wording.sites_of(group),
-        details={
-            "moment": main.moment,
-            "library": library,
-            "changes_graph": any(each is read_behind_the_compiles(evidence) for each in group),
-        },
+        details={"moment": main.moment, "library": library},
     )
 
 

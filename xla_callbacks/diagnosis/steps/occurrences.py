@@ -12,7 +12,8 @@ _QUIET_STEPS_TO_STOP = 20
 class Occurrences:
     """The steps in which one thing happened. It recurs after a streak of steps that lie at most `max_gap` apart."""
 
-    def __init__(self, max_gap: float = 1) -> None:
+    def __init__(self, max_gap: float = 1, *, lead_in: float = 0) -> None:
+        """Steps that lie at most `lead_in` apart, up to that streak, are part of it."""
         self.steps = 0
         self.count = 0
         self.totals = NOTHING  # of those steps
@@ -22,15 +23,18 @@ class Occurrences:
         self._counts: deque[int] = deque(maxlen=3)
         self.recurs = False
         self.streak = 0
-        self._max_gap = max_gap
+        self._max_gap, self._lead_in = max_gap, max(max_gap, lead_in)
         self._streak_step = self._count_before_streak = 0
         self._totals_before_streak = NOTHING
         self._last_in_streak = (0, 0)
 
     def add(self, step: Step, count: int) -> None:
         index, trainer_step = step.steps_since_start, step.trainer_step
-        if not self.indexes or index - self.indexes[-1] > self._max_gap:
-            self.streak, self._streak_step = 0, trainer_step
+        gap = index - self.indexes[-1] if self.indexes else math.inf
+        if gap > self._max_gap:
+            self.streak = 0
+        if gap > self._lead_in:
+            self._streak_step = trainer_step
             self._count_before_streak, self._totals_before_streak = self.count, self.totals
         self.streak += 1
         self.steps += 1

@@ -53,7 +53,6 @@ def _after_start_up(evidence: Evidence) -> list[Finding]:
         details={
             "cause": "batch" if by_batch else "step",
             "steps": compiles.steps,
-            "change": why.text,
             "of_a_shape": change is not None and change.kind is ChangeKind.SHAPE,
         },
     )
@@ -149,7 +148,8 @@ def _seconds_lost(evidence: Evidence, shapes_left: int) -> float:
 def _explain_by_line(evidence: Evidence) -> _Explanation:
     graphs, read = evidence.observations.graphs, read_behind_the_compiles(evidence)
     if read is not None and graphs.change is not None and graphs.confirmations:
-        text = f"the value that was read is compiled into {graphs.change.op}"
+        what = read.reading.argument or "a value"
+        text = f"{what} is read from the device, and the number is then compiled into {graphs.change.op}"
         return _Explanation(text, (op_remedies.for_a_tensor_argument(read.reading, graphs.change.op),), read.stack)
     if read is not None and evidence.setup.is_sharded:
         return _Explanation(
@@ -184,7 +184,7 @@ def _describe_change(change: GraphChange) -> tuple[str, Remedy]:
             return f"the ops and shapes stay, but {op} gets other tensors from step to step", advice.CHOOSE_ON_DEVICE()
         case ChangeKind.EQUAL_NUMBERS:
             text = (
-                f"{op} gets a Python number that is sometimes 0, 1 or equal to another, and then is no input of its own"
+                f"{op} gets a Python number that sometimes equals another, or 0 or 1, and each such pattern is a graph"
             )
             return text, advice.NUMBERS_AS_TENSOR()
     return f"{op} runs more often in some steps than in others", advice.RUN_SAME_OPS()
