@@ -1,7 +1,7 @@
 """For loops written with Accelerate."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from xla_callbacks.base.errors import OptionError
@@ -10,7 +10,7 @@ from xla_callbacks.base.options import takes_options
 from xla_callbacks.integrations import _backends
 from xla_callbacks.integrations._patches import Patches
 from xla_callbacks.runtime.connect import Place
-from xla_callbacks.schema.names import Pause, Trainer
+from xla_callbacks.schema.names import Pause, Phase, Trainer
 from xla_callbacks.session.context import Context, Logger, device_of
 from xla_callbacks.session.lifecycle import LiveRun
 from xla_callbacks.session.profiler import Profiler
@@ -51,6 +51,11 @@ class XLAProfiler(Profiler):
 
     def _optimizer_stepped(self) -> bool:
         return self._accelerator.sync_gradients
+
+    def _repaired(self, loader: Any, phase: Phase, accumulation: int, models: Iterable[object] = ()) -> Any:
+        if phase is Phase.TRAIN:
+            accumulation = max(accumulation, self._accelerator.gradient_accumulation_steps)
+        return super()._repaired(loader, phase, accumulation, self._accelerator._models)
 
     def _per_run(self) -> tuple[str, ...]:
         return *super()._per_run(), "_patches"

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from xla_callbacks.base.flags import add_arguments, options_from
     from xla_callbacks.base.thresholds import Thresholds
+    from xla_callbacks.repair.collator import static_shapes
     from xla_callbacks.session.profiler import Profiler
     from xla_callbacks.session.scopes import scope
 
-__all__ = ["Profiler", "Thresholds", "add_arguments", "options_from", "scope"]
+__all__ = ["Profiler", "Thresholds", "add_arguments", "options_from", "scope", "static_shapes"]
 
 # Loaded on first use, since the command line and every process under the launcher import this package.
 _HOMES = {
@@ -18,6 +19,7 @@ _HOMES = {
     "add_arguments": "base.flags",
     "options_from": "base.flags",
     "scope": "session.scopes",
+    "static_shapes": "repair.collator",
 }
 
 

@@ -10,6 +10,8 @@ from xla_callbacks.base.options import FLAG_FIELDS, read_value, resolve
 def _field(name: str) -> tuple[str, Any, Any]:
     """HfArgumentParser wants one type for each flag, so lists and paths are text. None stands for 'not given'."""
     declared = FLAG_FIELDS[name].type
+    if declared is bool:
+        return name, bool | None, field(default=None, metadata={"help": flags.help_text(name)})
     parsed = next((number for number in (int, float) if number in (declared, *get_args(declared))), str)
     metadata = {"help": flags.help_text(name), "metavar": flags.metavar(name)}
     return name, parsed | None, field(default=None, metadata=metadata)
@@ -43,7 +45,7 @@ class XLAProfileArguments(_Flags):
             resolve(given)  # options that contradict each other fail now, not after the model has loaded
 
     def callbacks(self, **keywords: Any) -> list[Any]:
-        """For `Trainer(callbacks=...)`: an `XLAProfiler`, or nothing without `xla_profile`. Flags beat `keywords`."""
+        """For `Trainer(callbacks=...)`: an `XLAProfiler`, or nothing if no flag asks for one. Flags beat `keywords`."""
         given = flags.options_from(self)
         if given is None:
             return []

@@ -12,6 +12,7 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
+from xla_callbacks.base.faults import Faults
 from xla_callbacks.base.options import takes_options
 from xla_callbacks.integrations._patches import Patches
 from xla_callbacks.integrations.huggingface.context import context_of, final_metrics, flops_of, will_try_again
@@ -108,6 +109,11 @@ class XLAProfiler(FrontEnd, TrainerCallback):
         callbacks = trainer.callback_handler.callbacks
         if self not in callbacks or self._is_spare(callbacks):
             return False
+        if self._options.xla_repair and not self._keeps_repairs(evaluation_only):
+            with Faults().guard("xla_repair"):
+                from xla_callbacks.integrations.huggingface.repair import TrainerRepairs
+
+                self._repair = TrainerRepairs(self._options, trainer, trains=not evaluation_only)
         waiting = self._waiting = Waiting()
         loggers = functools.partial(loggers_of, trainer, waiting, evaluation_only=evaluation_only)
         if not self._begin(lambda: context_of(trainer, loggers()), evaluation_only):
@@ -118,6 +124,8 @@ class XLAProfiler(FrontEnd, TrainerCallback):
 
     def _stop(self, error: BaseException | None = None) -> None:
         self._name_sections(None)
+        if self._repair is not None:
+            self._repair.end_training()
         if self._patches is not None:
             self._patches.undo()
         self._trainer = self._patches = None
@@ -196,6 +204,8 @@ class XLAProfiler(FrontEnd, TrainerCallback):
 
     def _evaluate(self, trainer: Any, evaluation_loop: Method, /, *args: Any, **kwargs: Any) -> Any:
         alone = self._run is None and self._start(trainer, evaluation_only=True)
+        if self._repair is not None and self._run is not None:
+            evaluation_loop = functools.partial(self._repair.evaluate, trainer, evaluation_loop)
         try:
             with self._pause(Phase.EVAL):
                 if self._run is not None:

@@ -5,6 +5,7 @@ import importlib.util
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from xla_callbacks.base.faults import Faults
 from xla_callbacks.base.options import takes_options
 from xla_callbacks.integrations._patches import Patches
 from xla_callbacks.integrations.lightning.batches import OwnFetches, first_loader, per_loader
@@ -53,6 +54,13 @@ class XLAProfiler(FrontEnd, *_callback_classes()):  # type: ignore[misc]
         if self._stage_patches is None:
             self._stage_patches = Patches()
             self._stage_patches.wrap(trainer, "_run_stage", self._run_stage)
+        self._end_repairs()
+        if self._options.xla_repair and not self._is_spare(trainer.callbacks):
+            with Faults().guard("xla_repair"):
+                from xla_callbacks.integrations.lightning.repair import LightningRepairs
+
+                kept = self._repair.run if self._keeps_repairs(stage != "fit") else None
+                self._repair = LightningRepairs(self._options, trainer, kept)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._start(trainer, evaluation_only=False)
@@ -139,10 +147,12 @@ class XLAProfiler(FrontEnd, *_callback_classes()):  # type: ignore[misc]
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._unwrap_stage()
+        self._end_repairs()
         self._stop(exception)
         self._print_closing()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._end_repairs()
         self._print_closing()  # the progress bar has closed by now
 
     def _per_run(self) -> tuple[str, ...]:
@@ -158,6 +168,10 @@ class XLAProfiler(FrontEnd, *_callback_classes()):  # type: ignore[misc]
             self._stop(error)
             self._print_closing()
             raise
+
+    def _end_repairs(self) -> None:
+        if self._repair is not None:
+            self._repair.end()
 
     def _unwrap_stage(self) -> None:
         patches, self._stage_patches = self._stage_patches, None

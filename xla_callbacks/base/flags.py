@@ -14,6 +14,7 @@ from xla_callbacks.base.options import FLAG_FIELDS, read_value
 
 SWITCH = "xla_profile"
 SWITCH_HELP = "measure this run and trace a few of its steps"
+REPAIR = "xla_repair"  # the one option whose flag needs no value; it implies the switch
 NAMES = (SWITCH, *FLAG_FIELDS)
 # Set while the launcher profiles. It names a file with what to say at exit, which the first run deletes.
 NOTICE_VARIABLE = "_XLA_CALLBACKS_NOTICE"
@@ -36,15 +37,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for name in FLAG_FIELDS:
         read = argument_type(functools.partial(read_value, name))
-        group.add_argument(*_spellings(name), type=read, metavar=metavar(name), help=help_text(name))
+        alone: dict[str, Any] = {"nargs": "?", "const": True} if name == REPAIR else {}
+        group.add_argument(*_spellings(name), type=read, metavar=metavar(name), help=help_text(name), **alone)
 
 
 def options_from(args: object) -> dict[str, Any] | None:
-    """Keywords for any of the profilers, or None without --xla_profile. The dictionary may be empty.
+    """Keywords for any of the profilers, or None without --xla_profile or --xla_repair. They may be empty.
 
     The launcher takes --xla_profile off the command line, so running under it counts as having given that flag.
     """
-    if not (getattr(args, SWITCH) or launched()):
+    if not (getattr(args, SWITCH) or getattr(args, REPAIR) or launched()):
         return None
     return {name: value for name in FLAG_FIELDS if (value := getattr(args, name)) is not None}
 
@@ -66,7 +68,8 @@ def help_text(name: str) -> str:
 
 
 def metavar(name: str) -> str:
-    return {"profiling_dir": "FOLDER", "profiling_ranks": "RANKS", "profiling_silence": "LIST"}.get(name, "N")
+    special = {"profiling_dir": "FOLDER", "profiling_ranks": "RANKS", "profiling_silence": "LIST", REPAIR: "BOOL"}
+    return special.get(name, "N")
 
 
 def launched() -> bool:
@@ -114,6 +117,8 @@ def split(
             on_taken(name)
         if flag and name == SWITCH:
             profile = _take_switch(flag, rest)
+        elif flag and name == REPAIR:
+            flags[name] = str(_take_switch(flag, rest))
         elif flag and name in FLAG_FIELDS:
             flags[name] = _take_value(flag, name, rest)
         else:
@@ -178,7 +183,7 @@ def _take_switch(flag: re.Match[str], rest: list[str]) -> bool:
 
 
 def _meant_as_truth(word: str) -> bool:
-    """Whether the word after --xla_profile is its value. Any other is the command, or an argument of it."""
+    """Whether the word after a switch is its value. Any other is the command, or an argument of it."""
     try:
         values.truth(word)
     except ValueError:

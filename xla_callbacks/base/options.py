@@ -69,6 +69,12 @@ class Options:
     throughput_flops_per_token: float | None = _option(
         None, values.positive, "FLOPs to train on one token, for xla/mfu", unset="Hugging Face's estimate, else none"
     )
+    xla_repair: bool = _option(
+        False,
+        values.truth,
+        "pad batches to a few shapes and keep compiled graphs; the only option that changes a run",
+        unset="off",
+    )
     batch_size_fn: Callable[[Any], int] | None = _option(
         None, values.function, "counts the samples of a batch", unset="from its shapes", python_only=True
     )

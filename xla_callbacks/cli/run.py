@@ -46,6 +46,8 @@ def main(argv: list[str]) -> int:
     taken: list[str] = []
     line = flags.split(argv, claimed=functools.partial(_script_mentions, argv), on_taken=taken.append)
     _check_command(line.command)
+    if not line.profile and flags.read_switch(line.flags.get(flags.REPAIR, False)):
+        raise InputError("--xla_repair needs the profiler, which --xla_profile False turns off")
     environ = dict(os.environ)
     environ[FLAGS_VARIABLE] = _flags_for_children(line.flags, environ)
     resolve({}, environ)  # contradictions and bad variables stop us here, not every rank after its imports
@@ -63,7 +65,8 @@ def _help() -> argparse.ArgumentParser:
         usage="%(prog)s [FLAG ...] [--] COMMAND [ARGUMENT or FLAG ...]",
         description="Run COMMAND, and profile every Lightning or Hugging Face Trainer in it or in its children. "
         "The flags below may stand anywhere, and all else is passed on. After a -- in front of COMMAND, everything "
-        "is passed on. --xla_profile is implied; --xla_profile False turns profiling off.",
+        "is passed on. --xla_profile is implied; --xla_profile False turns profiling off. Only --xla_repair "
+        "changes the run.",
         epilog=f"example: {_EXAMPLE}",
     )
     flags.add_arguments(parser)

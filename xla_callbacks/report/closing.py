@@ -7,6 +7,7 @@ from xla_callbacks.report.figures import run_seconds, usual_time, why_absent
 from xla_callbacks.report.screen import WIDEST, Screen, Text, line
 from xla_callbacks.report.views import overview
 from xla_callbacks.report.views.findings import card, costliest
+from xla_callbacks.report.views.repairs import repair_figure
 from xla_callbacks.report.views.words import joined, report_command
 from xla_callbacks.schema.merged import MergedRun
 from xla_callbacks.schema.names import Basis, FigureName
@@ -51,6 +52,7 @@ def _figures(run: MergedRun, screen: Screen) -> list[Text]:
         overview.mfu(run),
         overview.memory(run),
         overview.overhead(run),
+        repair_figure(run),
     ]
     breakdown = overview.step_breakdown(run)
     if isinstance(breakdown, Note):

@@ -18,6 +18,7 @@ from xla_callbacks.schema.names import (
     Trainer,
     Unit,
 )
+from xla_callbacks.schema.repair import LengthCounts, Repairs
 from xla_callbacks.schema.trace import FlopsSource, TraceAnalysis
 
 Setting = bool | int | float | str | list[bool | int | float | str | None] | None
@@ -222,6 +223,8 @@ class Summary(Struct, kw_only=True):
     counts: Counts = field(default_factory=Counts)
     counts_after_warmup: Counts | None = None
     compile_causes: list[CompilesOfCause] | None = None
+    batch_lengths: LengthCounts | None = None
+    repairs: Repairs | None = None  # None without `xla_repair`
     evaluation: Evaluations | None = None
     events: list[PauseEvent] = field(default_factory=list)
     memory: Memory = Memory()

@@ -7,6 +7,7 @@ from typing import Any
 from xla_callbacks.runtime.connect import Place
 from xla_callbacks.schema.findings import Finding
 from xla_callbacks.schema.names import Trainer
+from xla_callbacks.session.repairs import RepairSource
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Context:
     model_device: str | None = None
     loggers: Sequence[Logger] = ()
     settings: Mapping[str, object] = field(default_factory=dict)  # that bear on speed
+    repair: RepairSource | None = None
 
 
 def device_of(model: Any) -> str | None:

@@ -1,6 +1,7 @@
 """What every front end shares: its options, its run, and `summary()`."""
 
 import contextlib
+import dataclasses
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -21,6 +22,7 @@ class FrontEnd:
     """The base of `Profiler` and of each trainer's callback."""
 
     _injected = False  # by the launcher
+    _repair: Any = None  # with `xla_repair`, what a front end has loaded for it; its `run` is a `RepairSource`
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = resolve(options)
@@ -44,13 +46,21 @@ class FrontEnd:
         return {name: None if name in self._per_run() else value for name, value in vars(self).items()}
 
     def _per_run(self) -> tuple[str, ...]:
-        return "_run", "_last_run", "_unannounced"
+        return "_run", "_last_run", "_unannounced", "_repair"
+
+    def _keeps_repairs(self, evaluation_only: bool) -> bool:
+        """Whether those of the latest run go on: it still lasts, or an evaluation is about to join it."""
+        goes_on = self._run is not None or (evaluation_only and self._joinable_in is not None)
+        return goes_on and self._repair is not None
 
     def _begin(self, context: Callable[[], Context], evaluation_only: bool = False) -> LiveRun | None:
         """Start a run. An evaluation by itself joins the last run instead, so that its summary stays the latest."""
         self._finish()
         with Faults().guard("starting the profiler"):
             known, last = context(), self._last_run
+            if self._repair is not None:
+                settings = {**known.settings, "xla_repair": True}
+                known = dataclasses.replace(known, repair=self._repair.run, settings=settings)
             folder = self._options.profiling_dir or known.folder
             if evaluation_only and folder == self._joinable_in and last is not None and last.reopen(known.loggers):
                 self._run, self._told = last, _news(last)

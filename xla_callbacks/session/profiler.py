@@ -1,6 +1,7 @@
 """The front end for any loop."""
 
 import contextlib
+import importlib
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from time import perf_counter
@@ -71,11 +72,12 @@ class Profiler(FrontEnd):
 
     def steps(self, loader: Iterable[Batch], accumulation: int = 1) -> Iterator[Batch]:
         """The batches of one epoch. `accumulation` of them make an optimizer step."""
-        return _Batches(self._follow, loader, Phase.TRAIN, _whole("accumulation", accumulation, least=1))
+        accumulation = _whole("accumulation", accumulation, least=1)
+        return _Batches(self._follow, self._repaired(loader, Phase.TRAIN, accumulation), Phase.TRAIN, accumulation)
 
     def evaluation(self, loader: Iterable[Batch]) -> Iterator[Batch]:
         """The batches of one evaluation, which has its own rate and is a pause in training."""
-        return _Batches(self._follow, loader, Phase.EVAL, 1)
+        return _Batches(self._follow, self._repaired(loader, Phase.EVAL, 1), Phase.EVAL, 1)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -92,6 +94,16 @@ class Profiler(FrontEnd):
     def _context(self) -> Context:
         loggers = [Logger("log_fn", self._log_fn)] if self._log_fn else []
         return Context(steps_before=self._start_step, loggers=loggers)
+
+    def _repaired(self, loader: Any, phase: Phase, accumulation: int, models: Iterable[object] = ()) -> Any:
+        """`loader` itself, unless `xla_repair` is on. Only then are the repairs loaded."""
+        if self._options.xla_repair:
+            with Faults().guard("xla_repair"):
+                if not self._keeps_repairs(phase is Phase.EVAL and not self._entered):
+                    loops = importlib.import_module("xla_callbacks.repair.loops")
+                    self._repair = loops.LoopRepairs(self._options, self._context(), models)
+                return self._repair.loader(loader, phase, accumulation)
+        return loader
 
     def _per_run(self) -> tuple[str, ...]:
         return *super()._per_run(), "_follower", "_entered", "_unfollowed"

@@ -15,7 +15,7 @@ from xla_callbacks.runtime.host import host_memory_reader
 from xla_callbacks.runtime.protocol import Placement, Runtime
 from xla_callbacks.schema.findings import Finding
 from xla_callbacks.schema.names import Phase
-from xla_callbacks.schema.records import Record, RecordBlock
+from xla_callbacks.schema.records import BatchShape, Record, RecordBlock
 from xla_callbacks.schema.run import Memory
 from xla_callbacks.session import schedule
 from xla_callbacks.session.batches import COUNTING_SAMPLES, BatchReader
@@ -23,6 +23,7 @@ from xla_callbacks.session.context import Context
 from xla_callbacks.session.prober import Prober
 from xla_callbacks.session.publisher import Publisher, RunStorage
 from xla_callbacks.session.recorder import Clocks, Recorder
+from xla_callbacks.session.repairs import without_added_rows
 from xla_callbacks.session.tracer import Tracer
 
 MEASURING = "measuring"
@@ -51,7 +52,9 @@ class Session:
         )
         self.setup = Setup(context.trainer, context.settings, context.model_device, cores=_cores())
         self.batches = BatchReader(options, faults, lambda value: self.recorder.runtime.on_device(value))
-        self.recorder = Recorder(clocks, runtime, self.batches.quickest, self.review, self.break_down)
+        self.repair = context.repair
+        read_shape = self.batches.quickest if self.repair is None else self._read_repaired
+        self.recorder = Recorder(clocks, runtime, read_shape, self.review, self.break_down)
         self.diagnosis = Diagnosis(
             options.thresholds, self.setup, context.log_interval, options.profiling_silence, faults
         )
@@ -173,6 +176,10 @@ class Session:
             self.recorder.stop_counting()
             with ignoring_our_errors():
                 self.tracer.stop(wait=False)
+
+    def _read_repaired(self, batch: object) -> BatchShape:
+        assert self.repair is not None
+        return without_added_rows(self.batches.quickest(batch), self.repair.take_batch(self.recorder.loop.phase))
 
     def _read_memory(self, measured: Measured) -> None:
         """An evaluation that collects its outputs is no leak, so only training shows growth."""

@@ -16,9 +16,10 @@ from xla_callbacks.measure.chips import peak_flops_per_device
 from xla_callbacks.measure.ledger import Ledger, PhaseAccount
 from xla_callbacks.measure.rates import Rates, step_time
 from xla_callbacks.schema.findings import Finding, in_order
-from xla_callbacks.schema.names import FigureName, Mode, Unit
+from xla_callbacks.schema.names import FigureName, Mode, Phase, Unit
 from xla_callbacks.schema.records import Totals
 from xla_callbacks.schema.run import Counts, Evaluations, Overhead, Setting, Summary
+from xla_callbacks.session.repairs import lengths_in
 from xla_callbacks.session.session import Session
 
 UNFOLLOWED = "following the loop"  # the fault of a loop whose steps do not all pass through us
@@ -36,6 +37,7 @@ def summarise(session: Session, other_findings: list[Finding]) -> Summary:
     ]
     findings = in_order([*session.diagnosis.findings, *others])
     throughput = rates.throughput(totals, ledger.seconds, steady)
+    repair, shapes = session.repair, session.diagnosis.evidence[Phase.TRAIN].shapes
     return Summary(
         updated_at=time.time(),
         rank=session.placement.rank,
@@ -58,6 +60,8 @@ def summarise(session: Session, other_findings: list[Finding]) -> Summary:
         counts=_counts(ledger.training, totals, ledger.training.host_ops),
         counts_after_warmup=_counts_after_warmup(ledger.training),
         compile_causes=session.diagnosis.compile_causes if (totals + ledger.evaluated).on_device else None,
+        batch_lengths=(repair.batch_lengths() if repair else None) or lengths_in(shapes),
+        repairs=repair.repairs(session.setup.cache_loads) if repair else None,
         evaluation=_evaluations(ledger, rates),
         events=list(ledger.events),
         memory=publisher.memory,
@@ -69,7 +73,7 @@ def summarise(session: Session, other_findings: list[Finding]) -> Summary:
         ),
         estimated=list(_estimated(session, ledger, findings)),
         absent=dict(_absent(session, ledger)),
-        faults=dict(session.faults.messages),
+        faults=dict(session.faults.messages) | (repair.faults() if repair else {}),
         unmeasured_from_step=None if session.is_measuring else (ledger.last_step or 0) + 1,
         settings=_settings(session),
     )

@@ -11,6 +11,7 @@ from xla_callbacks.report.figures import run_seconds, sum_known
 from xla_callbacks.report.views import overview, ranks, trace
 from xla_callbacks.report.views.findings import card
 from xla_callbacks.report.views.rate_chart import PAUSES, rate_chart
+from xla_callbacks.report.views.repairs import repairs_section
 from xla_callbacks.report.views.words import joined, moment, section, setting_text, step_range, whole
 from xla_callbacks.schema.merged import MergedRun
 from xla_callbacks.schema.names import CompileCause, FigureName, Phase
@@ -35,6 +36,7 @@ def run_report(run: MergedRun, location: str) -> Report:
         ranks.ranks_section(run),
         ranks.attempts_section(run),
         section("Counts", _counts(run), _compile_causes(run), _evaluation(run)),
+        repairs_section(run),
         *_analyses(run),
         section("Traces", _trace_files(run), overview.trace_pointer(run, location)),
         section("Details", _epochs(run), _memory(run), _absent(run), reference=True),

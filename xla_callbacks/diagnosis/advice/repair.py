@@ -1,0 +1,47 @@
+"""Offers `xla_repair` and `static_shapes` for changing lengths, if the batches' shapes let the repair through."""
+
+from collections.abc import Iterable, Mapping
+
+from xla_callbacks.diagnosis.advice.catalogue import Advice
+from xla_callbacks.schema import repair as names
+from xla_callbacks.schema.findings import Remedy
+from xla_callbacks.schema.records import Array
+
+_BY_FLAG = "or pass --xla_repair (xla_repair=True), which pads for you where the loss stays the same"
+
+
+def _by_call(remedy: Remedy) -> str:
+    lengths = f", lengths={list(remedy.value)}" if isinstance(remedy.value, tuple) else ""
+    return f"or, if the loss skips padding, use collate_fn=xla_callbacks.static_shapes(collate_fn{lengths})"
+
+
+REPAIR = Advice("repair", _by_call, huggingface=_BY_FLAG, lightning=_BY_FLAG)
+
+
+def offered(
+    shapes: Iterable[tuple[Array, ...]], settings: Mapping[str, object], lengths: tuple[int, ...] | None
+) -> tuple[Remedy, ...]:
+    """`lengths` are those that would suit the batches so far, if only one dimension changes."""
+    batches = [{array.path: array for array in arrays} for arrays in shapes]
+    if settings.get("xla_repair") or not all(map(_has_ids_and_mask, batches)):
+        return ()
+    widths = {batch[names.IDS].shape[-1] for batch in batches}
+    is_accepted = len(widths) > 1 and all(_can_stay_or_be_padded(path, batches) for path in set().union(*batches))
+    return (REPAIR(names.IDS, lengths),) if is_accepted else ()
+
+
+def _has_ids_and_mask(batch: Mapping[str, Array]) -> bool:
+    ids, mask = batch.get(names.IDS), batch.get(names.MASK)
+    return ids is not None and mask is not None and len(ids.shape) > 1 and ids.shape == mask.shape
+
+
+def _can_stay_or_be_padded(path: str, batches: list[dict[str, Array]]) -> bool:
+    arrays = [batch[path] for batch in batches if path in batch]
+    # Only their values would tell positions from those of packed sequences.
+    if path in (*names.PACKING_FIELDS, *names.SPAN_FIELDS, names.POSITIONS) or "." in path or "[" in path:
+        return False
+    if path in names.TOKEN_FIELDS:
+        return all(batch[path].shape == batch[names.IDS].shape for batch in batches if path in batch)
+    if path in (*names.DECODER_FIELDS, *names.LABEL_FIELDS) and all("int" in array.dtype for array in arrays):
+        return True
+    return len({array.shape[1:] for array in arrays}) == 1

@@ -1,0 +1,76 @@
+"""What `xla_repair` did to a run."""
+
+from collections.abc import Sequence
+
+from xla_callbacks.base.text import counted, percent
+from xla_callbacks.report.blocks import Facts, Figure, Section
+from xla_callbacks.report.views.words import joined, section
+from xla_callbacks.schema.names import Phase
+from xla_callbacks.schema.repair import PhaseRepairs, Repairs
+from xla_callbacks.schema.run import Summary
+
+_LEFT_ALONE = {"lengths": "Lengths left alone", "rows": "Short batch left alone", "cache": "Cache left off"}
+_MOST_LENGTHS = 6
+
+
+def repair_figure(run: Summary) -> Figure | None:
+    """One entry, for the closing screen."""
+    if (repairs := run.repairs) is None:
+        return None
+    changed = sum(max(each.padded_batches, each.filled_batches) for each in repairs.phases)
+    rows = sum(each.added_rows for each in repairs.phases)
+    lengths = sorted({length for each in repairs.phases if each.padded_batches for length in each.lengths})
+    obstacles = [each.field or _LEFT_ALONE.get(each.repair, each.repair).lower() for each in repairs.left_alone]
+    note = joined(
+        joined(
+            bool(lengths) and f"padded to {_listed(lengths)}",
+            rows and f"{counted(rows, 'row')} added",
+            changed and repairs.added_padding_fraction and f"{percent(repairs.added_padding_fraction)} added padding",
+        ),
+        repairs.estimated_compiles_avoided and _avoided(repairs),
+        repairs.cache and joined("cache on", _loaded(repairs)),
+        bool(obstacles) and f"not all could be repaired ({', '.join(obstacles)}): see the full report",
+        by="; ",
+    )
+    return Figure("Repaired", counted(changed, "batch", "batches"), note=note)
+
+
+def repairs_section(run: Summary) -> Section | None:
+    if (repairs := run.repairs) is None:
+        return None
+    share, plan = repairs.added_padding_fraction, repairs.plan
+    items = [
+        *(("Training" if each.phase is Phase.TRAIN else "Evaluation", _of_phase(each)) for each in repairs.phases),
+        ("Lengths", "" if share is None else "chosen from the earlier run" if plan.inputs else "from the ladder"),
+        ("Added padding", "" if share is None else f"{percent(share)} of all positions"),
+        ("Saved", _avoided(repairs) + ", estimated as one a shape" if repairs.estimated_compiles_avoided else ""),
+        ("Persistent cache", joined(repairs.cache, _loaded(repairs))),
+        *((_LEFT_ALONE.get(each.repair, each.repair), each.reason) for each in repairs.left_alone),
+    ]
+    title = f"Repairs on rank {run.rank}" if len(run.ranks) > 1 else "Repairs"
+    return section(title, Facts("", [item for item in items if item[1]] or [("Batches", "none was changed")]))
+
+
+def _of_phase(done: PhaseRepairs) -> str:
+    lengths = joined(
+        _listed(done.lengths), bool(done.decoder_lengths) and f"(decoder: {_listed(done.decoder_lengths)})", by=" "
+    )
+    return joined(
+        f"{done.padded_batches:,} of {counted(done.batches, 'batch', 'batches')} padded"
+        + (f" to {lengths}" if done.padded_batches else ""),
+        done.added_rows and f"{counted(done.added_rows, 'row')} added to {done.filled_batches:,}",
+        f"{counted(done.shapes_before, 'shape')} became {done.shapes_after:,}",
+        by="; ",
+    )
+
+
+def _avoided(repairs: Repairs) -> str:
+    return f"about {counted(repairs.estimated_compiles_avoided, 'compile')} avoided"
+
+
+def _loaded(repairs: Repairs) -> str:
+    return f"{counted(repairs.cache_loads, 'graph')} loaded" if repairs.cache_loads else ""
+
+
+def _listed(lengths: Sequence[int]) -> str:
+    return ", ".join(map(str, lengths)) if len(lengths) <= _MOST_LENGTHS else counted(len(lengths), "length")
