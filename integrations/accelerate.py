@@ -7,8 +7,8 @@ from typing import Any
 from xla_callbacks.base.errors import OptionError
 from xla_callbacks.base.faults import Faults
 from xla_callbacks.base.options import takes_options
+from xla_callbacks.base.patches import Patches
 from xla_callbacks.integrations import _backends
-from xla_callbacks.integrations._patches import Patches
 from xla_callbacks.runtime.connect import Place
 from xla_callbacks.schema.names import Pause, Phase, Trainer
 from xla_callbacks.session.context import Context, Logger, device_of

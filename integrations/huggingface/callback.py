@@ -14,7 +14,7 @@ from transformers import Trainer, TrainerCallback
 
 from xla_callbacks.base.faults import Faults
 from xla_callbacks.base.options import takes_options
-from xla_callbacks.integrations._patches import Patches
+from xla_callbacks.base.patches import Patches
 from xla_callbacks.integrations.huggingface.context import context_of, final_metrics, flops_of, will_try_again
 from xla_callbacks.integrations.huggingface.loggers import Waiting, loggers_of
 from xla_callbacks.schema.names import Pause, Phase

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from xla_callbacks.base.options import Options
-from xla_callbacks.integrations._patches import Patches
+from xla_callbacks.base.patches import Patches
 from xla_callbacks.repair import loaders, models
 from xla_callbacks.repair.batches import BatchNote
 from xla_callbacks.repair.outputs import unpadded

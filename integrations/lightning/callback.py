@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from xla_callbacks.base.faults import Faults
 from xla_callbacks.base.options import takes_options
-from xla_callbacks.integrations._patches import Patches
+from xla_callbacks.base.patches import Patches
 from xla_callbacks.integrations.lightning.batches import OwnFetches, first_loader, per_loader
 from xla_callbacks.integrations.lightning.context import context_of, logger_step_of
 from xla_callbacks.schema.names import Pause, Phase

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from xla_callbacks.base.options import Options
-from xla_callbacks.integrations._patches import Patches
+from xla_callbacks.base.patches import Patches
 from xla_callbacks.integrations.lightning.context import context_of
 from xla_callbacks.repair import loaders, models, padding
 from xla_callbacks.repair.arrays import fields_of

@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 
-from xla_callbacks.integrations._patches import Patches
+from xla_callbacks.base.patches import Patches
 
 
 class Owner:

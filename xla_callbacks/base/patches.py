@@ -18,14 +18,14 @@ class Patches:
         """Returns False if `owner` has no such method."""
         if not callable(getattr(owner, name, None)):
             return False
-        if name != _COPYING and not self._made_on(owner):
+        if name != _COPYING and not self.has(owner):
             self.wrap(owner, _COPYING, _without_wrappers)
         wrapper = _Wrapper(owner, name, around)
         setattr(owner, name, wrapper)
         self._made.append((weakref.ref(owner), name, wrapper))
         return True
 
-    def _made_on(self, owner: Any) -> bool:
+    def has(self, owner: Any) -> bool:
         return any(reference() is owner for reference, _, _ in self._made)
 
     def undo(self) -> None:
