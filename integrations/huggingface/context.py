@@ -20,14 +20,15 @@ _SETTINGS = (
     "eval_accumulation_steps",
     "eval_do_concat_batches",
     "include_num_input_tokens_seen",
+    "load_best_model_at_end",
 )
+_OPTIONAL_SETTINGS = ("predict_with_generate", "train_sampling_strategy", "group_by_length")
 
 
 def context_of(trainer: Any, loggers: list[Logger]) -> Context:
     args, state = trainer.args, trainer.state
     settings = {"accumulation": args.gradient_accumulation_steps} | {name: getattr(args, name) for name in _SETTINGS}
-    if hasattr(args, "predict_with_generate"):
-        settings["predict_with_generate"] = args.predict_with_generate
+    settings |= {name: getattr(args, name) for name in _OPTIONAL_SETTINGS if hasattr(args, name)}
     if args.auto_find_batch_size:
         settings["per_device_train_batch_size"] = trainer._train_batch_size
     return Context(
@@ -38,6 +39,9 @@ def context_of(trainer: Any, loggers: list[Logger]) -> Context:
         place=Place(args.process_index, args.world_size, args.local_process_index),
         model_device=device_of(trainer.model),
         loggers=loggers,
+        planned_steps=state.max_steps if state.max_steps > 0 else None,
+        models=[trainer.model],
+        optimizers=[trainer.optimizer],
         settings=settings | _padding_settings(trainer),
     )
 

@@ -8,6 +8,7 @@ USE_COMPILATION_CACHE = Advice(
     "use_compilation_cache",
     "call torch_xla.runtime.initialize_cache(path) before the first computation, with a path for each process; "
     "a single process can set {target} instead",
+    untestable=Untestable.NEEDS_HARDWARE,  # the CPU backend writes a cache, but cannot load it
 )
 PRELOAD_TCMALLOC = Advice(
     "preload_tcmalloc",

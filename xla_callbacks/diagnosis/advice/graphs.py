@@ -8,10 +8,8 @@ from xla_callbacks.schema.findings import Remedy
 def _with_effect(change: str) -> Wording:
     def words(it: Remedy) -> str:
         graphs = counted(it.graphs_left or 1, "graph")
-        return (
-            f"{change.format(target=it.target, value=it.value)}{f', in place of {it.current},' if it.current else ''} "
-            f"would leave about {graphs} after start-up for sizes like these, with {percent(it.padding_fraction)} padding"
-        )
+        what = change.format(target=it.target, value=it.value) + (f", in place of {it.current}," if it.current else "")
+        return f"{what} would leave about {graphs} for sizes like these, with {percent(it.padding_fraction)} padding"
 
     return words
 
@@ -137,9 +135,8 @@ MOVE_MODEL = Advice(
     "move_model",
     'import torch_xla, and move the model and each batch with .to("xla"), the model before you create its optimizer',
     lightning='use Trainer(accelerator="tpu")',
-    huggingface="install torch_xla, and leave use_cpu out of the TrainingArguments",
-    accelerate="install torch_xla, leave cpu=True out of the Accelerator, and pass the model, the optimizer and the "
-    "loaders through accelerator.prepare()",
+    huggingface="install torch_xla, with the same minor version as torch: the Trainer then picks the device itself",
+    accelerate="install torch_xla, and pass the model, the optimizer and the loaders through accelerator.prepare()",
 )
 CACHE_AND_SHORTEN = Advice(
     "cache_and_shorten",

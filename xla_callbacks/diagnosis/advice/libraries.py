@@ -7,6 +7,11 @@ NO_KNOWN_SETTING = Advice(
     "we know no setting that stops it: call it less often, or write that part without a read",
     untestable=Untestable.NO_CURE,
 )
+INSIDE_A_LIBRARY = Advice(
+    "inside_a_library",
+    "that code is in {target}, so make the change in a subclass or a copy",
+    untestable=Untestable.WHERE_TO_LOOK,
+)
 
 # Lightning
 
@@ -50,7 +55,8 @@ ENCODER_MASK_CHECK = Advice(
 )
 PADDING_CHECK = Advice(
     "padding_check",
-    'put an attention_mask in the batch (all ones keep the result as it is), and load the model with attn_implementation="eager"',
+    "put an attention_mask in the batch (all ones keep the result as it is), and load the model with "
+    'attn_implementation="eager"',
 )
 GENERATE = Advice(
     "generate",
@@ -115,7 +121,8 @@ OPTIMIZER = Advice(
 )
 PLATEAU_SCHEDULER = Advice(
     "plateau_scheduler",
-    "step the scheduler once per epoch, with the mean loss; its patience then counts epochs, which changes the schedule",
+    "step the scheduler once per epoch, with the mean loss; its patience then counts epochs, which changes the "
+    "schedule",
 )
 BACKWARD = Advice(
     "backward",

@@ -24,8 +24,8 @@ COPY_IN_BACKGROUND = Advice(
     "copy_in_background",
     "loop over torch_xla.distributed.parallel_loader.MpDeviceLoader(loader, torch_xla.device()), which copies in the "
     "background",
-    lightning="give the Trainer torch_xla.distributed.parallel_loader.MpDeviceLoader(loader, torch_xla.device()), which "
-    "copies in the background",
+    lightning="give the Trainer torch_xla.distributed.parallel_loader.MpDeviceLoader(loader, torch_xla.device()), "
+    "which copies in the background",
     accelerate="pass the loader through accelerator.prepare(), which copies batches in the background",
 )
 _SEND_LESS = "send less (uint8 images, bf16 values, fewer and larger tensors), and keep constants on the device"

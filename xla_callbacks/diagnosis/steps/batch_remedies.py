@@ -40,6 +40,16 @@ def batches_in_a_graph(evidence: Evidence) -> int:
     return max(1, round(evidence.batches / ends))
 
 
+def mixes_explain_the_compiles(evidence: Evidence) -> bool:
+    """With accumulation, shapes that have all been seen still come in new orders."""
+    mixed = batches_in_a_graph(evidence)
+    return (
+        mixed > 1
+        and len(evidence.shapes) ** mixed >= evidence.compiles.steps
+        and not evidence.observations.graphs.confirmations
+    )
+
+
 def _by_padding(evidence: Evidence, varying: list[padding.Variation]) -> Cure:
     """A graph that holds several batches is one for each mix of their shapes. A read cuts off one for each shape."""
     compiles, main, mixed = evidence.compiles, varying[0], batches_in_a_graph(evidence)
@@ -47,6 +57,8 @@ def _by_padding(evidence: Evidence, varying: list[padding.Variation]) -> Cure:
     roles = min(batches // mixed, _ROLES_OF_A_MICRO_BATCH)
     cut_off = max(0, math.ceil((round(compiles.count / compiles.steps) - batches // mixed) / batches))
     most_shapes = max(1, int(padding.FEW_SHAPES ** (1 / mixed) + 1e-9))
+    if (shapes := len(set(zip(*(each.sizes for each in varying), strict=True)))) <= most_shapes:
+        return Cure((), shapes**mixed)
 
     def effect(left: padding.Padding) -> dict:
         return {"graphs_left": roles * left.shapes**mixed + cut_off * left.shapes, "padding_fraction": left.fraction}
@@ -67,5 +79,4 @@ def _by_padding(evidence: Evidence, varying: list[padding.Variation]) -> Cure:
     else:
         entry = advice.PAD_IN_COLLATOR if place == "collator" else advice.PAD_IN_CONFIG
         remedies = [entry(place, best.multiple, current=current if isinstance(current, int) else None, **effect(best))]
-    is_taken = not best.fraction  # the batches have those sizes already
-    return Cure(() if is_taken else tuple(remedies), best.shapes**mixed)
+    return Cure(tuple(remedies), best.shapes**mixed)

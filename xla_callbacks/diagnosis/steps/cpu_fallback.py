@@ -4,10 +4,11 @@ import re
 
 from xla_callbacks.diagnosis.advice import fallbacks as advice
 from xla_callbacks.diagnosis.advice.catalogue import Advice
-from xla_callbacks.diagnosis.steps import wording
+from xla_callbacks.diagnosis.steps import libraries, wording
 from xla_callbacks.diagnosis.steps.compile_causes import START_UP_STEPS
 from xla_callbacks.diagnosis.steps.evidence import Evidence
 from xla_callbacks.diagnosis.steps.occurrences import Occurrences
+from xla_callbacks.probes.observations import Observation
 from xla_callbacks.schema.findings import Finding, Remedy
 from xla_callbacks.schema.names import Kind, Severity
 
@@ -73,7 +74,7 @@ def _finding(evidence: Evidence, ops: list[str]) -> Finding:
         Kind.CPU_FALLBACK,
         wording.by_cost(evidence, lost),
         message,
-        remedies=_remedies(ops),
+        remedies=_remedies(evidence, ops, observations),
         count=sum(occurrences.count for occurrences in seen),
         seconds_lost=lost,
         cost_method=method,
@@ -96,7 +97,22 @@ def _changes_shape(op: str) -> bool:
     return any(re.fullmatch(pattern, _plain_name(op)) for pattern in _CHANGING_SHAPE)
 
 
-def _remedies(ops: list[str]) -> tuple[Remedy, ...]:
+def _remedies(evidence: Evidence, ops: list[str], observations: list[Observation]) -> tuple[Remedy, ...]:
+    """A library's setting for the calls that have one, and a replacement for the others."""
+    known = [(each, libraries.recognise(libraries.FALLBACKS, each.stack)) for each in observations]
+    settings = [remedy for _, behaviour in known if behaviour for remedy in behaviour.remedies(evidence)]
+    others = [each for each, behaviour in known if not behaviour]
+    settled = {each.op for each in observations} - {each.op for each in others}
+    places = [
+        remedy
+        for each in others
+        if not wording.is_backward(each.stack)
+        for remedy in libraries.where_to_edit(each.stack)
+    ]
+    return tuple(dict.fromkeys([*settings, *_replacements([op for op in ops if op not in settled]), *places[:1]]))
+
+
+def _replacements(ops: list[str]) -> tuple[Remedy, ...]:
     names: dict[Advice, list[str]] = {}
     for name in dict.fromkeys(map(_plain_name, ops)):
         cure = next((cure for pattern, cure in _CURES.items() if re.fullmatch(pattern, name)), None)

@@ -1,6 +1,7 @@
 """Recognises, from a stack, the libraries that read the device or change the graph on the user's behalf."""
 
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from xla_callbacks.diagnosis.advice import libraries as advice
@@ -15,7 +16,7 @@ class LibraryBehaviour(NamedTuple):
     """Something that a library is known to do, and the cure for it."""
 
     modules: tuple[str, ...]  # any of these is part of the module's name
-    functions: tuple[str, ...]  # any function if empty
+    functions: tuple[str, ...]  # patterns; any function if empty
     topic: str  # a finding's identity in `compare`, so it must not change
     name: str
     cure: Advice | Callable[[Evidence], Advice] | None  # a function chooses by the run's settings
@@ -45,6 +46,16 @@ def _cure_for_the_token_count(evidence: Evidence) -> Advice:
 
 
 _MASKS = ("transformers.masking_utils", "transformers.modeling_attn_mask_utils")
+_GENERATE = LibraryBehaviour(
+    ("transformers.generation",),
+    (),
+    "generate",
+    "generate(), which checks after each token whether to stop",
+    cure_for_generate,
+)
+_METRIC_CHECKS = LibraryBehaviour(
+    ("torchmetrics",), ("*_validation", "*_nan_check_input"), "torchmetrics", "torchmetrics", advice.TORCHMETRICS
+)
 
 # The first that matches counts.
 READS = (
@@ -100,13 +111,7 @@ READS = (
         _cure_for_the_token_count,
         only_innermost=True,
     ),
-    LibraryBehaviour(
-        ("transformers.generation",),
-        (),
-        "generate",
-        "generate(), which checks after each token whether to stop",
-        cure_for_generate,
-    ),
+    _GENERATE,
     LibraryBehaviour(
         _MASKS,
         ("find_packed_sequence_indices",),
@@ -165,11 +170,19 @@ READS = (
         only_innermost=True,
     ),
     LibraryBehaviour(("trl.trainer",), (), "trl_trainer", "TRL's trainer", advice.TRL_TRAINER, only_innermost=True),
-    LibraryBehaviour(("torchmetrics",), (), "torchmetrics", "torchmetrics", advice.TORCHMETRICS),
+    _METRIC_CHECKS,
+    LibraryBehaviour(("torchmetrics",), ("compute",), "torchmetrics", "torchmetrics", advice.TORCHMETRICS),
+    LibraryBehaviour(("torchmetrics",), (), "torchmetrics", "torchmetrics", advice.NO_KNOWN_SETTING),
     LibraryBehaviour(
         ("grad_scaler",), (), "grad_scaler", "the gradient scaler's check for infinities", advice.GRAD_SCALER
     ),
-    LibraryBehaviour(("torch.nn.utils.clip_grad",), (), "grad_clipping", "gradient clipping", advice.GRAD_CLIPPING),
+    LibraryBehaviour(
+        ("torch.nn.utils.clip_grad", "torch_xla._patched_functions"),
+        ("*clip_grad*", "*total_norm"),
+        "grad_clipping",
+        "gradient clipping",
+        advice.GRAD_CLIPPING,
+    ),
     LibraryBehaviour(
         ("torch.distributions.distribution",),
         ("__init__", "_validate_sample"),
@@ -237,6 +250,8 @@ READS = (
     ),
 )
 
+FALLBACKS = (_GENERATE, _METRIC_CHECKS)
+
 CHANGES = (
     LibraryBehaviour(
         ("transformers.trainer_pt_utils",),
@@ -268,6 +283,12 @@ def recognise(known: tuple[LibraryBehaviour, ...], stack: stacks.Stack) -> Libra
     for behaviour in (each for each in known if each.unless not in functions):
         for call in inside[:1] if behaviour.only_innermost else inside:
             in_module = any(module in call.module for module in behaviour.modules)
-            if in_module and (not behaviour.functions or call.function in behaviour.functions):
+            if in_module and any(fnmatchcase(call.function, name) for name in behaviour.functions or ("*",)):
                 return behaviour
     return None
+
+
+def where_to_edit(stack: stacks.Stack) -> tuple[Remedy, ...]:
+    """To go with a cure that rewrites a line, if that line is not the user's. A call of torch's can be replaced."""
+    function = stacks.library_function(stack)
+    return (advice.INSIDE_A_LIBRARY(function),) if function and not function.startswith("torch.") else ()

@@ -36,7 +36,9 @@ def _after_start_up(evidence: Evidence) -> list[Finding]:
     compiles, recurs, shapes_vary = evidence.compiles, is_recurring(evidence), len(evidence.shapes) > 1
     if not (recurs or compiles.steps >= 3 or (compiles.steps and shapes_vary)):
         return []
-    by_batch = shapes_vary and 2 * evidence.unexplained_compiles.steps <= compiles.steps
+    by_batch = shapes_vary and (
+        2 * evidence.unexplained_compiles.steps <= compiles.steps or batch_remedies.mixes_explain_the_compiles(evidence)
+    )
     why = _explain_by_batch(evidence) if by_batch else _explain_by_line(evidence)
     change = evidence.observations.graphs.change
     from_cache = 2 * evidence.setup.cache_loads > evidence.totals.compiles
@@ -165,7 +167,11 @@ def _explain_by_line(evidence: Evidence) -> _Explanation:
     text, remedy = _describe_change(change)
     if (known := libraries.recognise(libraries.CHANGES, change.stack)) and known.cure:
         return _Explanation(f"the cause is {known.name}: {text}", known.remedies(evidence), change.stack)
-    return _Explanation(text if change.stack else f"in the backward pass, {text}", (remedy,), change.stack)
+    return _Explanation(
+        text if change.stack else f"in the backward pass, {text}",
+        (remedy, *libraries.where_to_edit(change.stack)),
+        change.stack,
+    )
 
 
 def _describe_change(change: GraphChange) -> tuple[str, Remedy]:
@@ -199,6 +205,8 @@ def _explain_by_batch(evidence: Evidence) -> _Explanation:
             f"batches differ in their fields, ranks or types: {', '.join(odd[:3])}", (advice.SAME_FIELDS(),)
         )
     text = "; ".join(_describe_variation(each, is_capped=len(evidence.shapes) >= MAX_SHAPES) for each in varying[:2])
+    if (mixed := batch_remedies.batches_in_a_graph(evidence)) > 1:
+        text += f", and each mix of sizes in {mixed} accumulated batches is a graph"
     cure = batch_remedies.for_varying_batches(evidence, varying)
     return _Explanation(text, cure.remedies, shapes_left=cure.shapes_left)
 
