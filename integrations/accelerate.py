@@ -43,6 +43,8 @@ class XLAProfiler(Profiler):
             place=Place(accelerator.process_index, accelerator.num_processes, accelerator.local_process_index),
             model_device=device_of(accelerator._models[0]) if accelerator._models else None,
             loggers=[*own.loggers, *map(_logger, trackers)],
+            models=accelerator._models,
+            optimizers=[each.optimizer for each in accelerator._optimizers],
             settings={
                 "accumulation": accelerator.gradient_accumulation_steps,
                 "precision": accelerator.mixed_precision,

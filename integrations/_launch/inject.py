@@ -39,6 +39,13 @@ def extend_huggingface(trainer_module: ModuleType) -> None:
         trainer_module.DEFAULT_CALLBACKS.append(_ForHuggingFace)
 
 
+def explain_early_error(error: BaseException) -> None:
+    with _faults.guard("explaining the error"):
+        from xla_callbacks.session.last_words import explain_without_a_run
+
+        explain_without_a_run(error)
+
+
 class _ForHuggingFace:
     """A factory in the shape of a class, because classes are what each new Trainer calls among its defaults."""
 

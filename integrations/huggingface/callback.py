@@ -47,6 +47,7 @@ class XLAProfiler(FrontEnd, TrainerCallback):
             return
         assert self._patches is not None and self._run is not None
         self._run.events.use_loader(given.get("train_dataloader"), starts_at_first_batch=not state.global_step)
+        self._host_batches().listen_to(given.get("train_dataloader"))
         self._patches.wrap(trainer, "get_batch_samples", self._fetch)
         self._patches.wrap(trainer, "_save_checkpoint", self._save)
         if not self._inside_train:  # added by add_callback(), so train() is already running

@@ -54,6 +54,11 @@ class XLAProfiler(FrontEnd, *_callback_classes()):  # type: ignore[misc]
         if self._stage_patches is None:
             self._stage_patches = Patches()
             self._stage_patches.wrap(trainer, "_run_stage", self._run_stage)
+        if stage == "fit" and not self._is_spare(trainer.callbacks):  # the loader starts before `on_train_start`
+            state = trainer.state
+            self._host_batches().listen_to_argument(
+                trainer.strategy, "process_dataloader", lambda: state.stage == "train"
+            )
         self._end_repairs()
         if self._options.xla_repair and not self._is_spare(trainer.callbacks):
             with Faults().guard("xla_repair"):

@@ -1,5 +1,6 @@
 """What a Lightning Trainer knows about its run. Nothing here may use `trainer.log_dir`, which is a broadcast."""
 
+import math
 import os
 from typing import Any
 
@@ -19,6 +20,9 @@ def context_of(trainer: Any) -> Context:
         place=Place(trainer.global_rank, trainer.world_size, trainer.local_rank),
         model_device=device_of(trainer.lightning_module),
         loggers=[_logger(logger) for logger in trainer.loggers],
+        planned_steps=_planned_steps(trainer),
+        models=[trainer.lightning_module],
+        optimizers=trainer.optimizers,
         settings={
             "accumulation": trainer.accumulate_grad_batches,
             "precision": trainer.precision,
@@ -31,6 +35,14 @@ def context_of(trainer: Any) -> Context:
 def logger_step_of(trainer: Any) -> int:
     """Where Lightning logs the running step. `global_step` would count each optimizer."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def _planned_steps(trainer: Any) -> int | None:
+    """Only once the loader is set up: before that, the estimate would set it up itself."""
+    if trainer.state.fn != "fit" or trainer.train_dataloader is None or len(trainer.optimizers) > 1:
+        return None
+    steps = trainer.estimated_stepping_batches
+    return int(steps) if 0 < steps < math.inf else None
 
 
 def _folder(trainer: Any) -> str:

@@ -15,7 +15,7 @@ from xla_callbacks.schema.trace import TraceAnalysis
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    what = "run folders, or trace files and folders; local or by fsspec URL. Several make one merged report"
+    what = "run folders, traces, or a log that ran out of memory; local or by fsspec URL. Several make one merged report"
     parser.add_argument("paths", nargs="+", metavar="PATH", help=what)
     parser.add_argument("--json", action="store_true", help="print the document as JSON, and nothing else, on stdout")
     parser.add_argument("--html", metavar="FILE", help="also write the report as one self-contained page")
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.html is not None and args.html.endswith((".pb", ".json", ".gz")):
         raise InputError(f"--html names the page to write, and {urls.redacted(args.html)} looks like an input")
-    document, location = loading.load(args.paths)
+    document, location = loading.load(args.paths, or_logs=True)
     if args.html is not None:  # first, so that a reader who closes the pipe early still gets the page
         _write_page(document, location, args.html)
     if args.json:

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from xla_callbacks.measure.device import TimedSpan
+from xla_callbacks.measure.pauses import PausesByKind, with_pause
 from xla_callbacks.measure.warmup import Warmup
 from xla_callbacks.schema.names import Pause, Phase
 from xla_callbacks.schema.records import NOTHING, Notice, Step, Totals, added
@@ -116,6 +117,7 @@ class Ledger:
     def __init__(self, *, window_steps: int, warmup_steps: int | None, first_trainer_step: int) -> None:
         self.training, self.evaluation = PhaseAccount(warmup_steps), PhaseAccount(None)
         self.pauses = dict.fromkeys(Pause, 0.0)
+        self.pause_sums: PausesByKind = {}  # these include the pauses before and after training
         self.events: tuple[PauseEvent, ...] = ()
         self.evaluated = NOTHING  # whole evaluations, with the time around their batches
         self.evaluations = 0
@@ -130,6 +132,10 @@ class Ledger:
         twin = copy.copy(self)
         twin.training, twin.evaluation, twin.pauses = self.training.copy(), self.evaluation.copy(), dict(self.pauses)
         return twin
+
+    @property
+    def began(self) -> float | None:
+        return self._began
 
     @property
     def first_step(self) -> int | None:
@@ -219,6 +225,7 @@ class Ledger:
             # Time that led to no step, such as a fetch that found the loader empty.
             if timed := self.training.unfinished:
                 self.pauses[Pause.OTHER] += timed.totals.seconds
+                self._sum_pause(None, timed.totals)
                 measured.other_compiles += [(Pause.OTHER, timed.totals)] * (timed.totals.compiles > 0)
             self.training.unfinished, self._is_on_the_clock = None, False
             self._close_window(measured)
@@ -228,6 +235,8 @@ class Ledger:
         kind = Pause.EVALUATION if spent_on is Phase.EVAL else spent_on if isinstance(spent_on, Pause) else Pause.OTHER
         if spent_on is Phase.EVAL and (step := self.evaluation.add(timed)):
             measured.steps.append(step)
+        if spent_on is not None or self._is_on_the_clock:
+            self._sum_pause(None if spent_on is None else kind, timed.totals)
         if not self._is_on_the_clock or self._began is None:
             return
         self.pauses[kind] += seconds
@@ -240,6 +249,13 @@ class Ledger:
         elif spent_on is not None or seconds >= _SHORTEST_LISTED_GAP_SECONDS:
             event = PauseEvent(kind, self.last_step, timed.start - self._began, seconds)
             self.events = (*self.events[1 - _MAX_EVENTS :], event)
+
+    def _sum_pause(self, kind: Pause | None, totals: Totals) -> None:
+        """A step whose graph is built counts as done, since the pause itself may launch it."""
+        step, unfinished = self.last_step if self._is_on_the_clock else None, self.training.unfinished
+        if unfinished and unfinished.totals.tensors:
+            step = self._first_trainer_step if step is None else step + 1
+        self.pause_sums = with_pause(self.pause_sums, kind, totals, step, has_begun=self._began is not None)
 
     def _close_evaluation(self, measured: Measured) -> None:
         account = self.evaluation

@@ -47,8 +47,12 @@ class Attempt:
         self.folders.add(rank.folder)
         self.ranks[rank.number] = max(self.ranks.get(rank.number, rank), rank, key=lambda copy: copy.steps)
 
+    @property
+    def lowest(self) -> StoredRank:
+        return self.ranks[min(self.ranks)]
+
     def row(self) -> AttemptRow:
-        lowest = self.ranks[min(self.ranks)]
+        lowest = self.lowest
         summary = lowest.summary
         return AttemptRow(
             attempt=lowest.folder.attempt,

@@ -5,8 +5,11 @@ from functools import reduce
 
 from msgspec.structs import asdict, replace
 
+from xla_callbacks.measure.tokens import with_real_tokens
+from xla_callbacks.measure.wall_clock import extended
 from xla_callbacks.measure.windows import bounded, merged_parts, merged_window, ratio, steps_of, total
-from xla_callbacks.schema.names import Pause
+from xla_callbacks.schema.account import WallParts
+from xla_callbacks.schema.names import Part, Pause
 from xla_callbacks.schema.run import Memory, StepTime, Summary, Throughput, Window
 
 
@@ -32,9 +35,10 @@ def caught_up(summary: Summary, records: list[Window]) -> Summary:
     if steady := [record for record in uncounted if record.steady_steps == steps_of(record)]:
         run.steady_time = _time(summary.steady_time, _joined(steady))
     if added.memory != Memory():
-        run.memory = added.memory
+        run.memory = replace(added.memory, resident=run.memory.resident, largest_tensors=run.memory.largest_tensors)
     run.throughput = _throughput(run, [*windows, *records])
-    return run
+    _carry_accounts_on(run, summary, added)
+    return run if run.real_tokens is None else with_real_tokens(run)
 
 
 def _negated(window: Window) -> Window:
@@ -68,6 +72,26 @@ def _add_wall_time(run: Summary, added: Window, last: Window) -> None:
     run.updated_at = total((run.updated_at, seconds - before))
     # Records do not say what kind a pause was.
     run.pauses = run.pauses | {Pause.OTHER: run.pauses.get(Pause.OTHER, 0.0) + seconds - busy}
+
+
+def _carry_accounts_on(run: Summary, before: Summary, added: Window) -> None:
+    """Records hold neither pauses by kind nor a decoder's tokens, so later steps are taken to be like earlier ones."""
+    if run.wall_clock:
+        compiling, waiting = (added.parts or {}).get(Part.COMPILE, 0.0), added.input_seconds or 0.0
+        paused = (run.seconds or 0.0) - (before.seconds or 0.0) - added.seconds
+        more = WallParts(compile=compiling, input=waiting, training=added.seconds - compiling - waiting, other=paused)
+        run.wall_clock = extended(run.wall_clock, more)
+    if run.decoder_tokens and before.steps:
+        run.decoder_tokens = round(run.decoder_tokens * run.steps / before.steps)
+    if (plan := run.projection) and plan.remaining_steps:
+        remaining = max(0, plan.total_steps - added.last_step)
+        left = remaining / plan.remaining_steps
+        run.projection = replace(
+            plan,
+            remaining_steps=remaining,
+            seconds_to_finish=left * plan.seconds_to_finish,
+            training_seconds_to_finish=left * plan.training_seconds_to_finish,
+        )
 
 
 def _time(before: StepTime | None, added: StepTime) -> StepTime:

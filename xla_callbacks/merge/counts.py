@@ -11,6 +11,7 @@ from copy import copy
 from msgspec.structs import replace
 
 from xla_callbacks.diagnosis.ranks.rank import CountsSoFar, Rank
+from xla_callbacks.measure.tokens import with_real_tokens
 from xla_callbacks.measure.windows import ratio, total
 from xla_callbacks.schema.names import Basis, FigureName, Status, Unit
 from xla_callbacks.schema.run import Epoch, Evaluations, Summary, Window
@@ -29,7 +30,24 @@ def count_all_ranks(run: Summary, ranks: Sequence[Rank], *, complete: bool) -> N
         rates.mfu = _times(own.mfu, change)
     rates.windows, rates.epochs = _windows(own.windows, ranks), _epochs(ranks)
     run.evaluation = _evaluation(ranks)
+    _count_real_tokens(run, ranks)
     run.estimated = _estimated(run, ranks, complete=complete)
+
+
+def _count_real_tokens(run: Summary, ranks: Sequence[Rank]) -> None:
+    summaries = [rank.summary for rank in ranks if rank.steps]
+    run.decoder_tokens = _whole(_mean(each.decoder_tokens for each in summaries))
+    run.padding_fraction = _weighted((each.padding_fraction, each.tokens) for each in summaries)
+    run.decoder_padding_fraction = _weighted((each.decoder_padding_fraction, each.decoder_tokens) for each in summaries)
+    if run.real_tokens is not None:
+        counted = with_real_tokens(run)
+        run.real_tokens, run.throughput = counted.real_tokens, counted.throughput
+
+
+def _weighted(pairs: Iterable[tuple[float | None, int | None]]) -> float | None:
+    """The mean of the shares that are known, each by its count."""
+    known = [(share, count or 1) for share, count in pairs if share is not None]
+    return ratio(sum(share * count for share, count in known), sum(count for _, count in known))
 
 
 def _estimated(run: Summary, ranks: Sequence[Rank], *, complete: bool) -> list[FigureName]:

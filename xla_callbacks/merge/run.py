@@ -13,6 +13,7 @@ from xla_callbacks.diagnosis.ranks.pace import RankPace, paces
 from xla_callbacks.merge.attempts import NEAR_SECONDS, Attempt, find_attempts
 from xla_callbacks.merge.counts import count_all_ranks
 from xla_callbacks.merge.gather import RankHistory, RankReader, StoredRank
+from xla_callbacks.merge.restarts import restarts
 from xla_callbacks.schema.findings import in_order
 from xla_callbacks.schema.merged import MergedRun, RankRow
 from xla_callbacks.schema.names import FigureName, Part, Phase, Status
@@ -40,6 +41,7 @@ def load_run(paths: Sequence[str | os.PathLike], thresholds: Thresholds | None =
     run = _merged(lead, ranks, thresholds or thresholds_of(lead))
     run.attempts = [attempt.row() for attempt in attempts]
     run.attempts[-1].status, run.attempts[-1].samples = run.status, run.samples
+    run.restarts = restarts([attempt.lowest.summary for attempt in attempts])
     run.notes = [
         *_missing_note(run),
         *_stale_notes(by_folder, attempts),

@@ -5,7 +5,7 @@ from xla_callbacks.report import lines
 from xla_callbacks.report.blocks import Command, Note
 from xla_callbacks.report.figures import run_seconds, usual_time, why_absent
 from xla_callbacks.report.screen import WIDEST, Screen, Text, line
-from xla_callbacks.report.views import overview
+from xla_callbacks.report.views import account, overview
 from xla_callbacks.report.views.findings import card, costliest
 from xla_callbacks.report.views.repairs import repair_figure
 from xla_callbacks.report.views.words import joined, report_command
@@ -49,6 +49,7 @@ def _figures(run: MergedRun, screen: Screen) -> list[Text]:
     shown = [
         *overview.rates(run),
         overview.step_time(run),
+        account.time_to_finish(run),
         overview.mfu(run),
         overview.memory(run),
         overview.overhead(run),
@@ -62,7 +63,11 @@ def _figures(run: MergedRun, screen: Screen) -> list[Text]:
         parts = joined(*(f"{percent(part.fraction)} {part.label}" for part in largest_first if part.fraction >= 0.005))
     figures = lines.figures([figure for figure in shown if figure], screen)
     label = "A steady step" if usual_time(run)[0] is Basis.STEADY else "A mean step"
-    return figures + screen.prose(line(label.ljust(lines.LABEL)), parts)
+    figures += screen.prose(line(label.ljust(lines.LABEL)), parts)
+    if run.wall_clock:
+        width = (screen.width or WIDEST) - lines.LABEL
+        figures.append(line("Wall clock".ljust(lines.LABEL), account.wall_clock_line(run.wall_clock, width)))
+    return figures
 
 
 def _findings(run: MergedRun, screen: Screen, room: int) -> list[Text]:

@@ -8,6 +8,7 @@ from xla_callbacks.schema.names import STEP_PARTS, Basis, FigureName, Kind
 from xla_callbacks.schema.run import Counts, PartSeconds, StepTime, Summary
 from xla_callbacks.schema.trace import TraceAnalysis
 
+ONLY_A_LOG = "this is only a log"
 COMPILING = (Kind.RECOMPILATION, Kind.SLOW_COMPILE)
 _MEASURING = "measuring"  # the entry of `faults` by which release 0.1.0 tells that it stopped in mid-run
 
@@ -42,6 +43,10 @@ def fallback_calls(counts: Counts) -> int | None:
 def why_absent(run: Summary, *names: FigureName) -> str | None:
     """The reason that the run gives for the first of `names` that has one."""
     return next(filter(None, map(run.absent.get, names)), None)
+
+
+def is_only_a_log(run: Summary) -> bool:
+    return why_absent(run, FigureName.THROUGHPUT) == ONLY_A_LOG
 
 
 def only_evaluated(run: Summary) -> bool:

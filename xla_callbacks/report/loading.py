@@ -11,6 +11,7 @@ from xla_callbacks.base.thresholds import Thresholds, thresholds_of
 from xla_callbacks.diagnosis.traces.enrich import with_trace_findings
 from xla_callbacks.measure.windows import ratio
 from xla_callbacks.merge.run import load_run
+from xla_callbacks.report.logs import run_from_log
 from xla_callbacks.report.progress import progress_bar
 from xla_callbacks.schema.merged import MergedRun
 from xla_callbacks.schema.names import STEP_PARTS, FigureName, Phase, Trainer
@@ -22,6 +23,7 @@ from xla_callbacks.storage.stores import Store
 
 MOST_ANALYSED = 4
 MOST_LISTED = 8
+_LOG_SUFFIXES = (".log", ".txt", ".out", ".err")
 
 Analyse = Callable[[Sequence[str], Summary], TraceAnalysis]
 
@@ -37,14 +39,19 @@ def analyse(paths: Sequence[str], run: Summary | None = None) -> TraceAnalysis:
         return analyse_traces(paths, thresholds=thresholds, progress=progress, device_kind=device_kind, trainer=trainer)
 
 
-def load(paths: Sequence[str]) -> tuple[MergedRun | TraceAnalysis, str]:
-    """The document, and where it lies in words that hold no credentials."""
+def load(paths: Sequence[str], *, or_logs: bool = False) -> tuple[MergedRun | TraceAnalysis, str]:
+    """The document, and where it lies in words that hold no credentials. Of several logs, the first with an error."""
     found = {path: path if is_run_folder(path) else _only_run_below(path) for path in paths}
     runs = [run for run in found.values() if run]
     if not runs:
         try:
             return analyse(paths), _trace_location(paths[0])
         except InputError as error:
+            for path in paths if or_logs else ():
+                if failed := run_from_log(path):
+                    return failed, urls.redacted(path)
+            if or_logs and all(path.endswith(_LOG_SUFFIXES) and os.path.isfile(path) for path in paths):
+                raise InputError(f"{error}; as a log, it holds no out-of-memory error") from None
             raise InputError(f"found no run folder, and {error}") if all(map(os.path.isdir, paths)) else error from None
     if others := [path for path in paths if not found[path]]:
         raise InputError(

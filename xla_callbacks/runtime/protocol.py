@@ -46,6 +46,13 @@ class ReadTotals(NamedTuple):
     bytes: int = 0
 
 
+class DeviceShare(NamedTuple):
+    """How much of a tensor one device holds."""
+
+    tiles: tuple[int, ...]  # the pieces into which each dimension is cut
+    element_bytes: int
+
+
 class Instruction(NamedTuple):
     """One node of a graph that is about to be compiled."""
 
@@ -112,6 +119,10 @@ class Runtime:
 
     def on_device(self, value: object) -> bool:
         return False
+
+    def device_share(self, tensor: Any) -> DeviceShare | None:
+        """None unless it is on this thread's device."""
+        return None
 
     def memory(self) -> Memory:
         return Memory()

@@ -16,9 +16,10 @@ from types import CodeType
 from typing import Any
 
 from xla_callbacks.base.faults import Faults, unguarded
-from xla_callbacks.runtime import hlo
+from xla_callbacks.runtime import hlo, xla_tensors
 from xla_callbacks.runtime.chip import tpu_chips
 from xla_callbacks.runtime.protocol import (
+    DeviceShare,
     Instruction,
     Landmark,
     Marker,
@@ -194,6 +195,10 @@ class TorchXla(Runtime):
 
     def on_device(self, value: object) -> bool:
         return getattr(getattr(value, "device", None), "type", None) == "xla"
+
+    def device_share(self, tensor: Any) -> DeviceShare | None:
+        is_ours = self.on_device(tensor) and (_is_spmd() or tensor.device == self._torch_xla.device())
+        return xla_tensors.share_of(tensor, is_spmd=_is_spmd()) if is_ours else None
 
     def memory(self) -> Memory:
         if _is_spmd() or not (self._has_memory_figures and self.is_started()):  # SPMD's virtual device has none

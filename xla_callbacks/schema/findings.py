@@ -54,6 +54,7 @@ class Finding(Struct):
     topic: str = ""  # tells apart findings of one kind and phase; stable from run to run
     sites: list[Site] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
+    projected_seconds_lost: float | None = None  # by the last step that the trainer plans
 
     @property
     def identity(self) -> tuple[Kind, Phase, str]:

@@ -5,6 +5,7 @@ from typing import TypeVar
 from msgspec import Struct, ValidationError, convert, field
 from msgspec.structs import asdict
 
+from xla_callbacks.schema.account import Restarts
 from xla_callbacks.schema.findings import Finding
 from xla_callbacks.schema.names import Status
 from xla_callbacks.schema.run import PartSeconds, Summary
@@ -52,6 +53,7 @@ class MergedRun(Summary, kw_only=True):
     missing_ranks: list[int] = field(default_factory=list)
     rank_table: list[RankRow] = field(default_factory=list)
     attempts: list[AttemptRow] = field(default_factory=list)  # oldest first, ending with this one
+    restarts: Restarts | None = None
     notes: list[str] = field(default_factory=list)  # what was skipped, repaired or estimated while reading
 
     @classmethod

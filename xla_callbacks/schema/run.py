@@ -2,9 +2,11 @@
 
 from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 
+from xla_callbacks.schema.account import Projection, WallClock
 from xla_callbacks.schema.findings import Finding
+from xla_callbacks.schema.memory import HeldTensor, Resident
 from xla_callbacks.schema.names import (
     FORMAT_VERSION,
     Basis,
@@ -32,6 +34,9 @@ class Memory(Struct, frozen=True):
     peak_bytes: int | None = None
     limit_bytes: int | None = None
     host_bytes: int | None = None
+    # A run has these, and a window does not.
+    resident: Resident | UnsetType | None = UNSET
+    largest_tensors: tuple[HeldTensor, ...] | UnsetType | None = UNSET
 
 
 class Topology(Struct, frozen=True):
@@ -94,6 +99,8 @@ class Throughput(Struct, kw_only=True):
     steady_tokens_per_second: float | None = None
     steady_steps_per_second: float | None = None
     steady_samples_per_second_per_device: float | None = None
+    global_real_tokens_per_second: float | None = None
+    steady_real_tokens_per_second: float | None = None
     mfu: float | None = None
     mfu_source: FlopsSource | None = None
     warmup_steps: int | None = None
@@ -192,6 +199,7 @@ class Overhead(Struct):
     hooks_seconds: float | None = None
     probe_seconds: float | None = None
     trace_seconds: float | None = None
+    setup_seconds: float | None = None  # once, to start the run and to find its model
 
 
 class Summary(Struct, kw_only=True):
@@ -216,6 +224,12 @@ class Summary(Struct, kw_only=True):
     rank_samples: int | None = None
     rank_tokens: int | None = None
     seconds: float | None = None
+    wall_clock: WallClock | None = None
+    projection: Projection | None = None
+    padding_fraction: float | None = None
+    real_tokens: int | None = None
+    decoder_tokens: int | None = None
+    decoder_padding_fraction: float | None = None
     pauses: dict[Pause, float] = field(default_factory=dict)
     throughput: Throughput
     time: StepTime = StepTime()

@@ -32,6 +32,9 @@ class Context:
     model_device: str | None = None
     loggers: Sequence[Logger] = ()
     settings: Mapping[str, object] = field(default_factory=dict)  # that bear on speed
+    planned_steps: int | None = None  # the trainer's last step
+    models: Sequence[Any] = ()  # without these two, a run looks for them
+    optimizers: Sequence[Any] = ()
     repair: RepairSource | None = None
 
 

@@ -3,7 +3,6 @@
 import os
 import sys
 
-from xla_callbacks.base.faults import ignoring_our_errors
 from xla_callbacks.schema.names import Status
 from xla_callbacks.schema.run import Failure, OutOfMemory, Summary
 from xla_callbacks.session.session import Session
@@ -36,11 +35,8 @@ def write_page(session: Session, writer: RunWriter, summary: Summary) -> str | N
     return None
 
 
-def failure(error: BaseException, step: int, session: Session) -> Failure:
-    text = ""
-    with ignoring_our_errors():
-        text = str(error).lower()
-    if "resource_exhausted" not in text and "out of memory" not in text:
+def failure(error: BaseException, step: int, session: Session, *, ran_out_of_memory: bool) -> Failure:
+    if not ran_out_of_memory:
         return Failure(type(error).__name__, step)
     shapes = {array.path: list(array.shape) for array in session.batches.latest.arrays}
     return Failure(type(error).__name__, step, OutOfMemory(session.publisher.memory, shapes or None))

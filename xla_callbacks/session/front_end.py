@@ -14,6 +14,7 @@ from xla_callbacks.schema import codec
 from xla_callbacks.schema.names import FigureName, Pause, Phase
 from xla_callbacks.schema.run import Summary, Throughput
 from xla_callbacks.session.context import Context
+from xla_callbacks.session.host_batches import HostBatches
 from xla_callbacks.session.lifecycle import LiveRun
 from xla_callbacks.storage.layout import SUMMARY
 
@@ -23,6 +24,7 @@ class FrontEnd:
 
     _injected = False  # by the launcher
     _repair: Any = None  # with `xla_repair`, what a front end has loaded for it; its `run` is a `RepairSource`
+    _sampler: HostBatches | None = None  # of the running or the coming run
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = resolve(options)
@@ -46,7 +48,11 @@ class FrontEnd:
         return {name: None if name in self._per_run() else value for name, value in vars(self).items()}
 
     def _per_run(self) -> tuple[str, ...]:
-        return "_run", "_last_run", "_unannounced", "_repair"
+        return "_run", "_last_run", "_unannounced", "_repair", "_sampler"
+
+    def _host_batches(self) -> HostBatches:
+        self._sampler = self._sampler or HostBatches()
+        return self._sampler
 
     def _keeps_repairs(self, evaluation_only: bool) -> bool:
         """Whether those of the latest run go on: it still lasts, or an evaluation is about to join it."""
@@ -66,6 +72,7 @@ class FrontEnd:
                 self._run, self._told = last, _news(last)
             else:
                 self._run = self._last_run = LiveRun(self._options, known)
+                self._run.session.accountant.use(self._host_batches())
                 self._joinable_in, self._told = folder, None
         return self._run
 
@@ -74,7 +81,9 @@ class FrontEnd:
         run, self._run = self._run, None
         if run is not None:
             self._unannounced, folder, self._joinable_in = run, self._joinable_in, None
+            sampler, self._sampler = self._host_batches(), None
             with run.faults.guard("closing the run"):
+                sampler.release()
                 run.finish(error)
             if error is None:  # an evaluation that joined a failed run would end it as finished
                 self._joinable_in = folder

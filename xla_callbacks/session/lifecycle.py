@@ -19,9 +19,10 @@ from xla_callbacks.runtime.connect import connect, locate
 from xla_callbacks.schema.findings import Finding
 from xla_callbacks.schema.names import Status
 from xla_callbacks.schema.run import Failure, Summary
-from xla_callbacks.session import ending
+from xla_callbacks.session import ending, last_words
 from xla_callbacks.session.context import Context, Logger
 from xla_callbacks.session.events import Events
+from xla_callbacks.session.process_clock import ProcessClock
 from xla_callbacks.session.recorder import Clocks
 from xla_callbacks.session.session import Session
 from xla_callbacks.session.summary import summarise
@@ -38,7 +39,9 @@ class LiveRun:
     """One attempt of one rank, from its first step until its folder is closed."""
 
     def __init__(self, options: Options, context: Context) -> None:
+        created = time.perf_counter()
         flags.note_trainer_seen()
+        last_words.take_back()
         self.faults = faults = Faults()
         runtime = connect(faults)
         placement = locate(runtime, context.place, faults)
@@ -60,18 +63,20 @@ class LiveRun:
         self._failure: Failure | None = None
         self._signalled_in_step: int | None = None
         self._is_saving = False
+        self._out_of_memory: list[Finding] = []
         self._watchdog = Watchdog(self.session, self._on_stall)
         self._termination = Termination(self._on_sigterm, self._save_from_thread, lambda: self._is_saving)
         self._started_at, self._pid, self._thread = time.time(), os.getpid(), threading.get_ident()
         self._host, self._versions = platform.node(), versions()
         self._environment_findings = self._judge_environment()
         self._server = self._start_server()
+        self._clock = ProcessClock(self.session, created)
         self._begin()
 
     def summary(self) -> Summary:
         """As of the last review. Any thread may ask."""
         summary = replace(
-            summarise(self.session, self._environment_findings),
+            self._clock.added_to(summarise(self.session, [*self._environment_findings, *self._out_of_memory])),
             status=Status.TERMINATED if self._status is Status.RUNNING and self._is_terminated() else self._status,
             error=self._failure,
             started_at=self._started_at,
@@ -113,7 +118,8 @@ class LiveRun:
             status = ending.status_after(error)
             self._status = Status.TERMINATED if is_terminated else status
             if error is not None and self._status is not Status.FINISHED:
-                self._failure = ending.failure(error, step, self.session)
+                self._explain(error, step)
+                self._failure = ending.failure(error, step, self.session, ran_out_of_memory=bool(self._out_of_memory))
             self._close_folder(is_hurried=is_hurried)
 
     def reopen(self, loggers: Sequence[Logger]) -> bool:
@@ -121,6 +127,7 @@ class LiveRun:
         if self.is_finished and self.session.is_measuring and os.getpid() == self._pid:
             self.session.publisher.announcer.loggers, self._status = loggers, Status.RUNNING
             self.is_finished, self._thread = False, threading.get_ident()
+            self._clock.resume()
             self.events.reopen()
             self._writer.reopen()
             self._begin()
@@ -137,8 +144,16 @@ class LiveRun:
         with self.faults.guard("saving on SIGTERM"):
             self._termination.install()
 
+    def _explain(self, error: BaseException, step: int) -> None:
+        with self.faults.guard("explaining the error"):
+            if finding := last_words.out_of_memory(error, step, self.session):
+                self._out_of_memory = [finding]
+                if finding.kind not in self.session.options.profiling_silence:
+                    last_words.say_after_the_traceback(finding)
+
     def _close_folder(self, *, is_hurried: bool) -> None:
         session, writer = self.session, self._writer
+        self._clock.begin_closing()
         try:
             with self.faults.guard("closing the run"), session.busy():
                 writer.changed(urgent=True)
@@ -147,9 +162,12 @@ class LiveRun:
                     ending.analyse_own_traces(session, writer)
                 if html := ending.write_page(session, writer, self.summary()):
                     session.publisher.announcer.report(html)
+                self._clock.stop()
                 writer.changed(urgent=True)
                 writer.close(hurried=is_hurried)
+                self._clock.extend_at_exit(writer.location, self._started_at)
         finally:
+            self._clock.stop()
             writer.close(hurried=True)
             self._termination.remove()
             session.publisher.announcer.loggers, self._server = (), None

@@ -73,7 +73,8 @@ class Profiler(FrontEnd):
     def steps(self, loader: Iterable[Batch], accumulation: int = 1) -> Iterator[Batch]:
         """The batches of one epoch. `accumulation` of them make an optimizer step."""
         accumulation = _whole("accumulation", accumulation, least=1)
-        return _Batches(self._follow, self._repaired(loader, Phase.TRAIN, accumulation), Phase.TRAIN, accumulation)
+        loader = self._repaired(loader, Phase.TRAIN, accumulation)
+        return _Batches(self._follow, loader, Phase.TRAIN, accumulation, lambda it: self._host_batches().iterate(it))
 
     def evaluation(self, loader: Iterable[Batch]) -> Iterator[Batch]:
         """The batches of one evaluation, which has its own rate and is a pause in training."""
@@ -186,7 +187,15 @@ class Profiler(FrontEnd):
 class _Batches(Generic[Batch]):
     """Has the loader's length, for progress bars. Like the loader, it can be gone through again."""
 
-    def __init__(self, follow: Callable[..., Iterator[Batch]], loader: Any, phase: Phase, accumulation: int) -> None:
+    def __init__(
+        self,
+        follow: Callable[..., Iterator[Batch]],
+        loader: Any,
+        phase: Phase,
+        accumulation: int,
+        iterate: Callable[[Any], Iterator[Batch]] = iter,
+    ) -> None:
+        self._iterate = iterate
         self._follow, self._loader, self._phase, self._accumulation = follow, loader, phase, accumulation
         self._owner = threading.current_thread()
         self._begun: Iterator[Batch] | None = None  # by `next`
@@ -197,7 +206,7 @@ class _Batches(Generic[Batch]):
         if begun is not None:
             return begun
         # At once, as it would be without us: a DataLoader draws its seed here.
-        began, batches = perf_counter(), iter(self._loader)
+        began, batches = perf_counter(), self._iterate(self._loader)
         loop = Loop(self._loader, self._phase, self._accumulation)
         return self._follow(loop, batches, perf_counter() - began, self._owner)
 

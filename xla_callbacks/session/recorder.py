@@ -80,7 +80,8 @@ class Recorder:
         self.steps_after_a_surprise: int | None = None  # or this many after a compile or a call to the host
         self.observer: FetchObserver | None = None
         self._clock, self._cpu_clock = clocks
-        self._read_shape, self._review, self._on_error = read_shape, review, on_error
+        self.read_shape = read_shape  # a sampler of batches stands in for it, for a while
+        self._review, self._on_error = review, on_error
         self._paused_from: list[Phase | Pause | None] = []
         self._has_trained = self._is_listening = self._heard_in_fetch = False
         self._is_launched_by_evaluation = False  # a step's graph waits for the barrier in an evaluation's loader
@@ -139,7 +140,7 @@ class Recorder:
                 self._before_batch(loop)
                 began = None
             self.fetch_began, loop.has_batch = None, True
-            self.records.append(Fetch(loop.phase, began, now, self._read_shape(batch)))
+            self.records.append(Fetch(loop.phase, began, now, self.read_shape(batch)))
             self.last_event = done = self._clock()
             self.own_seconds += done - now
         except Exception as error:

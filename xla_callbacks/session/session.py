@@ -18,6 +18,7 @@ from xla_callbacks.schema.names import Phase
 from xla_callbacks.schema.records import BatchShape, Record, RecordBlock
 from xla_callbacks.schema.run import Memory
 from xla_callbacks.session import schedule
+from xla_callbacks.session.accountant import Accountant
 from xla_callbacks.session.batches import COUNTING_SAMPLES, BatchReader
 from xla_callbacks.session.context import Context
 from xla_callbacks.session.prober import Prober
@@ -58,6 +59,7 @@ class Session:
         self.diagnosis = Diagnosis(
             options.thresholds, self.setup, context.log_interval, options.profiling_silence, faults
         )
+        self.accountant = Accountant(context, self.diagnosis.evidence[Phase.TRAIN], self.recorder, faults, self.clock)
         self.publisher = Publisher(options, placement, context.loggers, storage, faults)
         self.tracer = Tracer(options, placement, self.recorder, faults, self.position, storage.add_trace)
         self.prober = Prober(faults, options.profiling_silence)
@@ -87,6 +89,7 @@ class Session:
         measured = self._measure(device_idle_at)
         self.diagnosis.add(measured, self.state.ledger.last_step, is_last=device_idle_at is not None)
         self._read_memory(measured)
+        self.accountant.review(self.state.ledger, self.batches.latest, is_last=device_idle_at is not None)
         self.tracer.after_review()
         has_answer = self.prober.end_step(phase, self.position(phase).steps_since_start, self.batches.latest.arrays)
         if run_rules or has_answer or self.is_closing or self.schedule.are_rules_due(self.clock(), phase, self.state):

@@ -38,7 +38,7 @@ def summarise(session: Session, other_findings: list[Finding]) -> Summary:
     findings = in_order([*session.diagnosis.findings, *others])
     throughput = rates.throughput(totals, ledger.seconds, steady)
     repair, shapes = session.repair, session.diagnosis.evidence[Phase.TRAIN].shapes
-    return Summary(
+    summary = Summary(
         updated_at=time.time(),
         rank=session.placement.rank,
         ranks=[session.placement.rank],
@@ -77,6 +77,7 @@ def summarise(session: Session, other_findings: list[Finding]) -> Summary:
         unmeasured_from_step=None if session.is_measuring else (ledger.last_step or 0) + 1,
         settings=_settings(session),
     )
+    return session.accountant.added_to(summary, user_counts_tokens=session.options.tokens_fn is not None)
 
 
 def _counts(account: PhaseAccount, totals: Totals, host_ops: Mapping[str, int]) -> Counts:

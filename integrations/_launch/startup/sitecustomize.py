@@ -1,7 +1,7 @@
 """Runs at the start of every Python under `xla-callbacks run`, which puts this folder on PYTHONPATH.
 
 Most of those never train, and some are other interpreters without xla-callbacks. So this file stands alone, suits
-Python 3.7, and imports nothing of ours until the process has imported a trainer.
+Python 3.7, and imports nothing of ours until the process has imported torch_xla or a trainer.
 """
 
 from __future__ import annotations
@@ -9,6 +9,8 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+import time
+from _weakref import ref
 
 TYPE_CHECKING = False  # importing `typing` would cost more than all the rest
 if TYPE_CHECKING:
@@ -21,10 +23,42 @@ PID_VARIABLE = "_XLA_CALLBACKS_PID"
 AFTER_A_CRASH = b"xla-callbacks: nothing was profiled, since no trainer had started before the error above.\n"
 
 
+class ImportTimer:
+    """Sums the time of the outermost imports, and adds no frame to them: each lasts as long as its module's lock."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.lock: Any = None  # a weak reference to that of the running import
+        self.began = self.last_seen = 0.0
+
+    def note(self, name: str) -> None:
+        """`name` is being looked for."""
+        if not self.is_running():
+            known = getattr(sys.modules["_frozen_importlib"], "_module_locks", {}).get(name)
+            if known is not None and known() is not None:
+                self.lock, self.began = ref(known(), self.end), time.perf_counter()
+        self.last_seen = time.perf_counter()
+
+    def is_running(self) -> bool:
+        lock = self.lock and self.lock()
+        if lock is not None and not getattr(lock, "count", True):  # it failed, and its traceback keeps the lock
+            self.seconds, self.lock = self.seconds + self.last_seen - self.began, None
+        return self.lock is not None
+
+    def end(self, lock: Any, now: Any = time.perf_counter) -> None:
+        self.seconds, self.lock = self.seconds + now() - self.began, None
+
+
 class TrainerFinder:
     """An entry of `sys.meta_path` that finds no module itself, and waits for the frameworks."""
 
     warned = False
+    imports = ImportTimer()
+
+    def xla_callbacks_import_seconds(self) -> float:
+        """A run asks for this by name."""
+        self.imports.is_running()
+        return self.imports.seconds
 
     def find_distributions(self, context: Any = None) -> list[Any]:
         """Asked by `importlib.metadata`, through which each Lightning Trainer looks for callback factories."""
@@ -33,12 +67,14 @@ class TrainerFinder:
         return [inject.LightningPlugin()] if inject else []
 
     def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != "transformers.trainer":
+        self.imports.note(name)
+        action = {"transformers.trainer": self.extend_huggingface, "torch_xla": self.time_the_runtime}.get(name)
+        if action is None:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:
-                spec.loader = ThenCall(spec.loader, self.extend_huggingface)  # type: ignore[assignment]
+                spec.loader = ThenCall(spec.loader, action)  # type: ignore[assignment]
                 return spec
         return None
 
@@ -46,6 +82,14 @@ class TrainerFinder:
         inject = self.injector()
         if inject:
             inject.extend_huggingface(trainer_module)
+
+    def time_the_runtime(self, torch_xla: ModuleType) -> None:
+        try:
+            from xla_callbacks.runtime.xla_start import time_the_start
+
+            time_the_start(torch_xla)
+        except Exception:  # its start then counts among the rest of start-up
+            return
 
     def injector(self) -> ModuleType | None:
         try:
@@ -83,6 +127,7 @@ def print_notice(path: str, command_pid: str | None) -> None:
         if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):  # an exception is ending this process
             with open(path, "r+b") as file:
                 file.truncate(file.write(AFTER_A_CRASH))
+            explain_crash(sys.last_value)
         if str(os.getpid()) == command_pid:
             with open(path, "rb") as notice:
                 text = notice.read()
@@ -90,6 +135,13 @@ def print_notice(path: str, command_pid: str | None) -> None:
             os.write(2, text)
     except OSError:
         pass
+
+
+def explain_crash(error: BaseException | None) -> None:
+    """A model that does not fit fails before any trainer starts."""
+    inject = TrainerFinder().injector() if "torch_xla" in sys.modules else None
+    if inject and error is not None:
+        inject.explain_early_error(error)
 
 
 def run_the_hidden_sitecustomize() -> None:

@@ -12,7 +12,11 @@ from xla_callbacks.diagnosis.steps import (
     cpu_fallback,
     host_sync,
     memory,
+    padding_waste,
+    pauses,
+    projection,
     recompilation,
+    replication,
     silent_faults,
     slow_graphs,
     slowdown,
@@ -44,6 +48,9 @@ RULES: dict[Kind, tuple[Rule, Observable]] = {
     Kind.SLOWDOWN: (slowdown.find, Observable.NOTHING),
     Kind.MEMORY_PRESSURE: (memory.pressure, Observable.NOTHING),
     Kind.MEMORY_GROWTH: (memory.growth, Observable.NOTHING),
+    Kind.REPLICATED_TENSOR: (replication.find, Observable.NOTHING),
+    Kind.PADDING_WASTE: (padding_waste.find, Observable.NOTHING),
+    Kind.PAUSE_BOUND: (pauses.find, Observable.NOTHING),
 }
 
 
@@ -96,6 +103,9 @@ def diagnose(phases: Sequence[Evidence], silenced: Sequence[str], faults: Faults
     """The findings of training and of evaluation. A rule that fails is left out from then on."""
     found = [finding for evidence in phases if evidence.steps for finding in _apply_rules(evidence, faults)]
     causes = absorb(found, {evidence.phase: evidence.last_step for evidence in phases}, silenced) if found else []
+    with faults.guard("weighing and projecting findings"):
+        padding_waste.agree_with_recompiles(causes, phases[0])
+        projection.project_costs(causes, phases[0])
     return [worded(finding, phases[0].setup.trainer) for finding in causes]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from xla_callbacks.base.thresholds import Thresholds
+from xla_callbacks.diagnosis.steps.accounts import Accounts
 from xla_callbacks.diagnosis.steps.compile_causes import START_UP_STEPS, CompileCauses
 from xla_callbacks.diagnosis.steps.occurrences import Occurrences
 from xla_callbacks.diagnosis.steps.trends import (
@@ -37,6 +38,7 @@ class Setup:
     cores: int = 16  # that this process may use
     cache_loads: int = 0  # compiles that were loads from a cache on disk
     loaders: dict[Phase, LoaderFacts] = field(default_factory=dict)
+    accounts: Accounts = field(default_factory=Accounts)
 
     @property
     def is_sharded(self) -> bool:

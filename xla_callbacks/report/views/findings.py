@@ -26,6 +26,10 @@ HEADLINES = {
     Kind.LOW_PRECISION_UNUSED: "Matrix work runs in full precision",
     Kind.MEMORY_PRESSURE: "Device memory is nearly full",
     Kind.MEMORY_GROWTH: "Memory keeps growing",
+    Kind.OUT_OF_MEMORY: "The device ran out of memory",
+    Kind.REPLICATED_TENSOR: "Every device holds a large tensor whole",
+    Kind.PADDING_WASTE: "Much of each batch is padding",
+    Kind.PAUSE_BOUND: "Pauses take much of the run",
     Kind.SLOWDOWN: "The run has slowed down",
     Kind.STRAGGLER: "One rank holds up the others",
     Kind.RANK_DIVERGENCE: "The ranks do different work",
@@ -50,7 +54,7 @@ def card(finding: Finding, run_seconds: float | None = None, *, about: Phase = P
         message=finding.message,
         scope=_scope(finding, about),
         places=[_place(site) for site in finding.sites],
-        cost=cost(finding, run_seconds),
+        cost=joined(cost(finding, run_seconds), _projected_cost(finding), by="; "),
         method=f"counted as {method}" if (method := finding.cost_method) else "",
         fix=finding.fix or "",
         stacks=_stacks(finding),
@@ -66,6 +70,12 @@ def cost(finding: Finding, run_seconds: float | None) -> str:
         return f"{lost} of the traced time"
     share = ratio(finding.seconds_lost, run_seconds)
     return f"{lost} ({percent(share)} of the run)" if share is not None and share <= 1 else lost
+
+
+def _projected_cost(finding: Finding) -> str:
+    """Only if the planned steps add something to it."""
+    projected, lost = finding.projected_seconds_lost, finding.seconds_lost
+    return f"{duration(projected)} by the last planned step" if projected and lost and projected > 1.1 * lost else ""
 
 
 def costliest(findings: Sequence[Finding], run_seconds: float | None) -> Finding | None:

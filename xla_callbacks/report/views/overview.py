@@ -20,7 +20,7 @@ from xla_callbacks.report.views.findings import verdict_on
 from xla_callbacks.report.views.trace import verdict_from_traces
 from xla_callbacks.report.views.words import joined, sentence, viewer_command
 from xla_callbacks.schema.merged import MergedRun
-from xla_callbacks.schema.names import Basis, FigureName, Severity, Status, Unit
+from xla_callbacks.schema.names import Basis, FigureName, Kind, Severity, Status, Unit
 from xla_callbacks.schema.run import OutOfMemory, StepTime, Summary
 from xla_callbacks.schema.trace import FlopsSource
 
@@ -68,7 +68,9 @@ def failure(run: Summary) -> str | None:
 def verdict(run: MergedRun) -> Verdict:
     if failed := failure(run):
         known = run.error.out_of_memory if run.error else None
-        return Verdict(Severity.CRITICAL, sentence(failed).rstrip("."), _last_known(known) if known else "")
+        is_explained = any(finding.kind is Kind.OUT_OF_MEMORY for finding in run.findings)
+        detail = _last_known(known, with_batch=not is_explained) if known else ""
+        return Verdict(Severity.CRITICAL, sentence(failed).rstrip("."), detail)
     if why_unjudged(run) and not problems(run):
         return Verdict(Severity.WARNING, "The run could not be judged", "Its figures may miss much of what it did.")
     if found := verdict_on(run.findings, run_seconds(run)) or verdict_from_traces(run):
@@ -132,6 +134,9 @@ def mfu(run: Summary) -> Figure | None:
 def memory(run: Summary) -> Figure:
     peak, limit = run.memory.peak_bytes, run.memory.limit_bytes
     host = run.memory.host_bytes
+    if peak is None and (resident := run.memory.resident):
+        note = joined("on each device, before activations", host and f"host {size(host)}", by="; ")
+        return Figure("Memory", f"≥ {size(resident.total)}", note=note)
     if peak is None:
         device = why_absent(run, FigureName.MEMORY) or "the device reported none"
     else:
@@ -178,12 +183,13 @@ def _rate(run: Summary, basis: Basis, unit: Unit, label: str) -> Figure:
         fallback = "no steps after warm-up" if run.steps else "no step finished"
         return Figure(label, ABSENT, note=why_absent(run, name, of_samples) or fallback)
     tokens = each = None
+    real = getattr(run.throughput, f"{basis}_real_tokens_per_second") if run.padding_fraction else None
     if unit is Unit.SAMPLES:
         tokens = run.throughput.rate(basis, Unit.TOKENS)
         each = run.throughput.steady_samples_per_second_per_device if is_steady and run.topology.devices > 1 else None
     note = joined(
         "after warm-up" if is_steady else "with compiles and pauses",
-        tokens and f"{number(tokens)} tokens/s",
+        joined(tokens and f"{number(tokens)} tokens/s", real and f"({number(real)} real)", by=" "),
         each and f"{number(each)} per device",
         _estimated(run, name),
     )
@@ -202,12 +208,12 @@ def _largest_part(run: Summary) -> str:
     return f"The largest part of a step is {largest.label}, at {percent(largest.fraction)}."
 
 
-def _last_known(known: OutOfMemory) -> str:
+def _last_known(known: OutOfMemory, *, with_batch: bool) -> str:
     """What was on the device when it ran out of memory."""
     used, limit = known.memory.used_bytes, known.memory.limit_bytes
     shapes = joined(*(f"{field} {shape}" for field, shape in (known.batch_shapes or {}).items()))
     return joined(
         used and f"Last known use: {joined(size(used), limit and size(limit), by=' of ')} ({MEMORY_COVERS}).",
-        shapes and f"Last batch: {shapes}.",
+        with_batch and shapes and f"Last batch: {shapes}.",
         by=" ",
     )

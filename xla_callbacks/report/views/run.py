@@ -7,8 +7,8 @@ from msgspec.structs import asdict
 from xla_callbacks.base.text import counted, duration, number, percent, size
 from xla_callbacks.measure.windows import ratio
 from xla_callbacks.report.blocks import Breakdown, Facts, Report, Section, Share, Table
-from xla_callbacks.report.figures import run_seconds, sum_known
-from xla_callbacks.report.views import overview, ranks, trace
+from xla_callbacks.report.figures import is_only_a_log, run_seconds, sum_known
+from xla_callbacks.report.views import account, overview, ranks, trace
 from xla_callbacks.report.views.findings import card
 from xla_callbacks.report.views.rate_chart import PAUSES, rate_chart
 from xla_callbacks.report.views.repairs import repairs_section
@@ -28,11 +28,26 @@ _CAUSES = {
 
 
 def run_report(run: MergedRun, location: str) -> Report:
-    figures = [overview.step_time, overview.device_busy, overview.mfu, overview.memory, overview.overhead]
+    if is_only_a_log(run):
+        cards, buffers = [card(finding) for finding in run.findings], account.buffers_section(run)
+        return Report(location, [], overview.verdict(run), run.notes, [], cards, [buffers] if buffers else [])
+    figures = [
+        *(overview.step_time, overview.device_busy, account.goodput, account.time_to_finish),
+        *(overview.mfu, overview.memory, overview.overhead),
+    ]
     whose = f" on rank {run.rank}" if len(run.ranks) > 1 else ""
     sections = [
+        account.buffers_section(run),
         section("Rate over time", rate_chart(run)),
-        section(f"Where the time went{whose}", overview.step_breakdown(run), _wall_time(run)),
+        section(
+            f"Where the time went{whose}",
+            overview.step_breakdown(run),
+            account.wall_clock_bar(run.wall_clock) if run.wall_clock else _wall_time(run),
+            account.wall_clock_facts(run),
+            account.restarts(run),
+        ),
+        section("Tokens", account.tokens(run)),
+        section("What stays on each device", account.resident(run), account.largest_tensors(run)),
         ranks.ranks_section(run),
         ranks.attempts_section(run),
         section("Counts", _counts(run), _compile_causes(run), _evaluation(run)),
@@ -54,6 +69,7 @@ def run_report(run: MergedRun, location: str) -> Report:
 
 
 def _wall_time(run: Summary) -> Breakdown | None:
+    """For a run of release 0.1.0, whose clock began with the first step."""
     training, steady = run.time.seconds, run.steady_time.seconds if run.steady_time else 0.0
     if training <= 0:
         return None

@@ -1,0 +1,25 @@
+"""Cures for a run that spends much of its time evaluating, saving or in `paused()`."""
+
+from xla_callbacks.diagnosis.advice.catalogue import Advice
+
+_EFFECT = " would bring it to 5% of the time"
+
+EVALUATE_LESS_OFTEN = Advice(
+    "evaluate_less_often",
+    "evaluating every {value} steps" + _EFFECT,
+    lightning="Trainer(val_check_interval={value}, check_val_every_n_epoch=None)" + _EFFECT,  # in batches
+    huggingface='eval_strategy="steps", eval_steps={value}' + _EFFECT,
+)
+SAVE_LESS_OFTEN = Advice(
+    "save_less_often",
+    "saving every {value} steps" + _EFFECT + ", and a preemption could then lose that many",
+    lightning="ModelCheckpoint(every_n_train_steps={value})" + _EFFECT + ", and a preemption could then lose that many",
+    huggingface='save_strategy="steps", save_steps={value}' + _EFFECT + ", and a preemption could then lose that many",
+)
+EVALUATE_AND_SAVE_LESS_OFTEN = Advice(
+    "evaluate_and_save_less_often",
+    'eval_strategy="steps", eval_steps={value}, save_strategy="steps", save_steps={value}'
+    + _EFFECT
+    + " (load_best_model_at_end needs the two together)",
+)
+PAUSE_LESS_OFTEN = Advice("pause_less_often", "entering paused() only every {value} steps" + _EFFECT)

@@ -1,0 +1,58 @@
+"""Divides all of a process's time among its parts. What nothing else explains is `other`, so they add up."""
+
+from typing import NamedTuple
+
+from msgspec.structs import asdict, astuple, replace
+
+from xla_callbacks.measure.pauses import NO_PAUSES, PausesByKind
+from xla_callbacks.schema.account import StartUpParts, WallClock, WallParts
+from xla_callbacks.schema.names import Pause
+from xla_callbacks.schema.records import Totals
+
+
+class OwnSeconds(NamedTuple):
+    """The profiler's time beside its traces, by the part in which it lies."""
+
+    in_start_up: float = 0.0
+    in_training: float = 0.0
+    in_evaluation: float = 0.0
+    at_the_end: float = 0.0
+
+
+def wall_parts(seconds: float, start_up: float, steps: Totals, pauses: PausesByKind, own: OwnSeconds) -> WallParts:
+    """`start_up` is the time before the first training fetch, with any evaluation in it."""
+    evaluation, saving, traces = (pauses.get(kind, NO_PAUSES) for kind in (Pause.EVALUATION, Pause.SAVING, Pause.TRACE))
+    hosts = (
+        start_up - sum(each.before_training for each in pauses.values()),
+        steps.seconds - steps.compile - steps.input,
+        evaluation.seconds,
+    )
+    left = [max(0.0, host - ours) for host, ours in zip(hosts, own, strict=False)]
+    taken = sum(max(0.0, host) for host in hosts) - sum(left)
+    parts = WallParts(
+        start_up=left[0],
+        compile=steps.compile + sum(each.compile for each in pauses.values()),
+        input=steps.input,
+        training=left[1],
+        evaluation=left[2],
+        saving=saving.seconds,
+        profiler=taken + traces.seconds + own.at_the_end,
+    )
+    return replace(parts, other=max(0.0, seconds - sum(astuple(parts))))
+
+
+def wall_clock(parts: WallParts) -> WallClock:
+    return extended(WallClock(seconds=0.0, goodput_fraction=None, parts=WallParts()), parts)
+
+
+def extended(clock: WallClock, more: WallParts) -> WallClock:
+    parts = WallParts(**{name: seconds + getattr(more, name) for name, seconds in asdict(clock.parts).items()})
+    seconds = sum(astuple(parts))
+    return replace(clock, seconds=seconds, goodput_fraction=parts.training / seconds if seconds else None, parts=parts)
+
+
+def start_up_parts(start_up: float, imports: float, runtime: float | None) -> StartUpParts:
+    """A runtime that started during an import counts as the runtime."""
+    runtime = None if runtime is None else min(runtime, start_up)
+    imports = min(imports, start_up - (runtime or 0.0))
+    return StartUpParts(imports, runtime, max(0.0, start_up - imports - (runtime or 0.0)))

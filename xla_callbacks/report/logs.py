@@ -1,0 +1,56 @@
+"""A saved log as a run: all that it can tell is why the job ran out of memory."""
+
+import io
+import json
+from collections.abc import Iterator
+
+from xla_callbacks.base import urls
+from xla_callbacks.base.secrets import masked_finding
+from xla_callbacks.diagnosis.advice.catalogue import worded
+from xla_callbacks.diagnosis.out_of_memory import Circumstances, explained
+from xla_callbacks.measure.shortage import read_shortage
+from xla_callbacks.report.figures import ONLY_A_LOG
+from xla_callbacks.schema.merged import MergedRun
+from xla_callbacks.schema.names import FigureName, Status, Trainer
+from xla_callbacks.schema.run import Failure, OutOfMemory, Throughput
+
+_HEAD_BYTES = 4
+# In a traceback. The trainers come first, since they may call Accelerate.
+_TRAINERS = {
+    "transformers/trainer.py": Trainer.HUGGINGFACE,
+    "lightning/pytorch/": Trainer.LIGHTNING,
+    "pytorch_lightning/": Trainer.LIGHTNING,
+    "/accelerate/": Trainer.ACCELERATE,
+}
+
+
+def run_from_log(path: str) -> MergedRun | None:
+    """None if it cannot be read, or holds no out-of-memory error."""
+    seen: set[str] = set()
+
+    def lines() -> Iterator[str]:
+        import fsspec
+
+        with fsspec.open(path, "rb").open() if urls.is_remote(path) else open(urls.local_path(path), "rb") as file:
+            encoding = json.detect_encoding(file.read(_HEAD_BYTES))
+            file.seek(0)
+            for line in io.TextIOWrapper(file, encoding, "replace"):
+                seen.update(sign for sign in _TRAINERS if sign in line)
+                yield line
+
+    try:
+        shortage = read_shortage(lines())
+    except Exception:  # each storage client has errors of its own, and the caller has the reason already
+        return None
+    if shortage is None:
+        return None
+    trainer = next((trainer for sign, trainer in _TRAINERS.items() if sign in seen), Trainer.LOOP)
+    return MergedRun(
+        status=Status.FAILED,
+        error=Failure("", None, OutOfMemory()),
+        steps=0,
+        throughput=Throughput(),
+        findings=[masked_finding(worded(explained(shortage, Circumstances()), trainer))],
+        absent={FigureName.THROUGHPUT: ONLY_A_LOG},
+        notes=["This is a log, not a run folder, so the batch and what was resident are unknown."],
+    )
