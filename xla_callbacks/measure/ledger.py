@@ -51,7 +51,7 @@ class Measured(Struct):
     steps: list[Step] = field(default_factory=list)
     periods: list[Period] = field(default_factory=list)
     # What compiled in no step: in a pause, or after an evaluation's last batch.
-    other_compiles: list[tuple[Pause, Totals]] = field(default_factory=list)
+    other_compiles: list[tuple[Pause, Totals, int | None]] = field(default_factory=list)  # with the step before
 
 
 class PhaseAccount:
@@ -226,7 +226,7 @@ class Ledger:
             if timed := self.training.unfinished:
                 self.pauses[Pause.OTHER] += timed.totals.seconds
                 self._sum_pause(None, timed.totals)
-                measured.other_compiles += [(Pause.OTHER, timed.totals)] * (timed.totals.compiles > 0)
+                measured.other_compiles += [(Pause.OTHER, timed.totals, self.last_step)] * (timed.totals.compiles > 0)
             self.training.unfinished, self._is_on_the_clock = None, False
             self._close_window(measured)
 
@@ -243,7 +243,7 @@ class Ledger:
         if kind is Pause.EVALUATION or (kind is Pause.SAVING and self.training.follows is None):
             self.training.follows = kind
         if timed.totals.compiles and spent_on is not Phase.EVAL:
-            measured.other_compiles.append((kind, timed.totals))
+            measured.other_compiles.append((kind, timed.totals, self.last_step))
         if self.events and (last := self.events[-1]).kind is kind and last.step == self.last_step:
             self.events = (*self.events[:-1], replace(last, seconds=last.seconds + seconds))
         elif spent_on is not None or seconds >= _SHORTEST_LISTED_GAP_SECONDS:
@@ -263,7 +263,7 @@ class Ledger:
         after_last_batch = account.unfinished.totals if account.unfinished else NOTHING
         account.unfinished, account.follows = None, Pause.EVALUATION
         if after_last_batch.compiles:
-            measured.other_compiles.append((Pause.EVALUATION, after_last_batch))
+            measured.other_compiles.append((Pause.EVALUATION, after_last_batch, self.last_step))
         if batches.steps:
             totals = batches + after_last_batch
             self.evaluated, self.evaluations = self.evaluated + totals, self.evaluations + 1

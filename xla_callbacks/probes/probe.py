@@ -74,9 +74,7 @@ class Probe:
             if counters.barriers == self._at_start.barriers:
                 self._keep_graph(None)
             self._step.batch = batch
-            self._step.compiled = (
-                counters.compiles != self._at_start.compiles or self._runtime.cache_loads() > self._loads
-            )
+            self._step.compiled = self._new_graphs() > self._graphs_at_start
             self._seen.graphs.add(self._step)
         self.steps += 1
         self._seen.steps += self._has_sign
@@ -85,12 +83,16 @@ class Probe:
         self.seconds += perf_counter() - began
 
     def _begin_step(self) -> None:
-        self._at_start, self._loads = _counted(self._runtime.counters()), self._runtime.cache_loads()
+        self._at_start, self._graphs_at_start = _counted(self._runtime.counters()), self._new_graphs()
         self._step = StepGraphs()
         self._step_reads: list[tuple[Observation, int]] = []  # with the barriers counted by then
         self._forward_stacks: dict[str, Counter[stacks.Stack]] = defaultdict(Counter)
         self._stacks_at_last_graph = -1
         self._has_sign = False
+
+    def _new_graphs(self) -> int:
+        runtime = self._runtime
+        return _counted(runtime.counters()).compiles + runtime.cache_loads() + runtime.read_totals().gathers
 
     # What the line watcher calls
 
@@ -143,7 +145,7 @@ class Probe:
         if ops:
             return
         read = Observation(stack, reads, seconds, moment=Moment.AFTER_BARRIER, bytes=self._reads.bytes - earlier.bytes)
-        read.compiles = max(0, after.compiles - before.compiles)
+        read.compiles = max(0, after.compiles - before.compiles + self._reads.gathers - earlier.gathers)
         if after.host_calls != before.host_calls and not stacks.library_function(stack):
             read.reading = source.reading_at(stacks.split(stack)[1] or stack[0])
         if any(call.function in self._barrier_callbacks for call in stack):

@@ -27,6 +27,7 @@ _LIBRARIES = frozenset(
     ]
 )
 _STANDARD_LIBRARY = os.path.realpath(sysconfig.get_path("stdlib")) + os.sep
+_PASS_EVERY_OP_ON = ("__torch_function__", "__torch_dispatch__")
 _MAX_DEPTH = 200
 
 
@@ -76,7 +77,7 @@ def is_library(package: str, file: str) -> bool:
 def split(stack: Stack) -> tuple[Stack, Call | None]:
     """The library calls at the inner end of a stack, and the user's frame that made them."""
     for depth, call in enumerate(stack):
-        if not is_library(call.package, call.file):
+        if not is_library(call.package, call.file) and call.function not in _PASS_EVERY_OP_ON:
             return stack[:depth], call
     return stack, None
 
@@ -93,7 +94,8 @@ def library_function(stack: Stack) -> str | None:
 def _is_plumbing(call: Call) -> bool:
     """Wrappers, and the ways in which torch turns a tensor into text or a number."""
     is_private_to_torch = call.module.startswith(("torch._", "torch.utils._", "torch.nn.modules.module"))
-    return "<" in call.function + call.owner or (is_private_to_torch and call.function != "backward")
+    is_a_wrapper = "<" in call.function + call.owner or call.function in _PASS_EVERY_OP_ON
+    return is_a_wrapper or (is_private_to_torch and call.function != "backward")
 
 
 def _is_public(call: Call) -> bool:

@@ -44,6 +44,7 @@ class ReadTotals(NamedTuple):
 
     reads: int = 0
     bytes: int = 0
+    gathers: int = 0  # graphs compiled to put a sharded tensor together, which the counter of compiles leaves out
 
 
 class DeviceShare(NamedTuple):

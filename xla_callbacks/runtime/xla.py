@@ -326,7 +326,8 @@ class TorchXla(Runtime):
         return (self._counter("xla::_to_copy") or 0) + (self._counter("xla::_copy_from") or 0)
 
     def read_totals(self) -> ReadTotals:
-        return ReadTotals(self._count_of(_READS), int((self._metric("InboundData") or (0, 0))[1]))
+        size = int((self._metric("InboundData") or (0, 0))[1])
+        return ReadTotals(self._count_of(_READS), size, -self._compiles_begun_but_not_ended())
 
     def forward_calls(self, host_op: str) -> int:
         name = host_op.removeprefix("aten::").partition("_backward")[0]

@@ -87,7 +87,7 @@ class Session:
         """Take in all that has been recorded. Only while `busy`. `device_idle_at` marks the last time."""
         phase = self.recorder.loop.phase
         measured = self._measure(device_idle_at)
-        self.diagnosis.add(measured, self.state.ledger.last_step, is_last=device_idle_at is not None)
+        self.diagnosis.add(measured, is_last=device_idle_at is not None)
         self._read_memory(measured)
         self.accountant.review(self.state.ledger, self.batches.latest, is_last=device_idle_at is not None)
         self.tracer.after_review()

@@ -43,7 +43,10 @@ def left(*findings, silenced=()):
 
 def found(kind, first_step, seconds_lost, **fields):
     """It shows in every step from `first_step` on."""
-    fields = {"count": 6001 - first_step, "details": {"part": "tracing", "changes_graph": True}} | fields
+    fields = {
+        "count": 6001 - first_step,
+        "details": {"part": "tracing", "cause": "batch", "changes_graph": kind == "cpu_fallback"},
+    } | fields
     return Finding(Kind(kind), Severity.WARNING, kind, first_step=first_step, seconds_lost=seconds_lost, **fields)
 
 

@@ -160,3 +160,15 @@ def varies_and_reads(steps):
         loss.item()
         model.update(loss)
     return model
+
+
+def writes_into_a_ring(steps):
+    """Its few graphs all come again, so a probe that changed one would add a compile."""
+    model, ring = Model(), torch.zeros(12, 4, device="xla")
+    view = ring[0]
+    for index, batch in enumerate(steps(data(36))):
+        scores, labels = model.scores(batch)
+        ring[index % 12] = scores.detach().mean(0)  # here
+        model.update(F.cross_entropy(scores, labels))
+    view.cpu()
+    return model

@@ -48,14 +48,14 @@ FAULTS = [
     ("takes_a_median", ["cpu_fallback"], "aten::median"),
     ("falls_back_every_fifth_step", ["cpu_fallback"], "in 13 of 64 steps"),
     ("falls_back_and_reads", ["cpu_fallback", "host_sync"], "aten::histc"),
-    ("grows_a_tensor", ["recompilation"], "cat gets float32["),
-    ("crops_at_random", ["recompilation"], "indexing gets the Python value"),
-    ("anneals_an_exponent", ["recompilation"], "pow gets the Python value"),
-    ("rolls_by_the_step", ["recompilation"], "roll gets the Python value"),
-    ("unrolls_ever_deeper", ["recompilation"], "tanh runs where another step runs"),
+    ("grows_a_tensor", ["recompilation"], "cat works on a tensor whose shape changes (f32["),
+    ("crops_at_random", ["recompilation"], "indexing gets a Python value that changes"),
+    ("anneals_an_exponent", ["recompilation"], "pow gets a Python value that changes"),
+    ("rolls_by_the_step", ["recompilation"], "roll gets a Python value that changes"),
+    ("unrolls_ever_deeper", ["recompilation"], "tanh runs more often in some steps"),
     ("recompiles_late", ["recompilation"], "30 of 150 steps"),
-    ("recompiles_every_third_step", ["recompilation"], "assignment by index gets the Python value"),
-    ("recompiles_beside_buckets", ["recompilation"], "assignment by index gets the Python value"),
+    ("recompiles_every_third_step", ["recompilation"], "assignment by index gets a Python value that changes"),
+    ("recompiles_beside_buckets", ["recompilation"], "assignment by index gets a Python value that changes"),
     ("nested_field_varies", ["recompilation"], "audio.frames changes in dimension 1: 24 sizes from 9 to 124"),
     ("batch_size_varies", ["recompilation"], "keep the batch size fixed"),
     ("varies_and_reads", ["recompilation", "host_sync"], "changes in dimension 0"),
@@ -107,7 +107,8 @@ def test_a_healthy_loop_raises_no_alarm(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["reads_each_gradient", "reads_under_dynamo", "falls_back_and_reads", "grows_a_tensor"]
+    "name",
+    ["reads_each_gradient", "reads_under_dynamo", "falls_back_and_reads", "grows_a_tensor", "writes_into_a_ring"],
 )
 def test_a_probe_changes_nothing(name):
     bare, profiled = (fresh(train, name, profiled=on, with_facts=True).value for on in (False, True))
@@ -138,12 +139,13 @@ def train_under_a_debugger(name):
     return summary, sys.gettrace() is hook
 
 
-@pytest.mark.parametrize(("name", "has_site"), [("formats", True), ("reads_under_dynamo", False)])
+@pytest.mark.parametrize(("name", "has_site"), [("formats", True), ("to_cpu", True), ("asserts", None)])
 def test_a_debuggers_hook_stays_in_place(name, has_site):
     summary, kept = fresh(train_under_a_debugger, name).value
     (finding,) = alarms(summary)
     assert kept
-    assert (finding["kind"], bool(finding["sites"])) == ("host_sync", has_site)
+    assert finding["kind"] == "host_sync" and has_site in (None, bool(finding["sites"]))
+    assert all(site["source"].endswith("# here") for site in finding["sites"])
 
 
 SCRIPT = """

@@ -6,9 +6,9 @@ import random
 import time
 from pathlib import Path
 
+from tests.unit.documents import merged, typed
 from tests.xla.faults.training import eventually
 from tests.xla.harness import fresh
-from xla_callbacks.merge.run import load_run
 from xla_callbacks.report.page import render_page
 
 KILLS = 8
@@ -27,7 +27,7 @@ def forever(folder):
 
 
 def killed_again_and_again(folder):
-    import xla_callbacks.live.profiler  # noqa: F401  (once, for all the forks)
+    import xla_callbacks.session.profiler  # noqa: F401  (once, for all the forks)
 
     draw, runs = random.Random(0), []
     for attempt in range(1, KILLS + 1):
@@ -39,7 +39,7 @@ def killed_again_and_again(folder):
         finally:
             process.kill()
             process.join()
-        runs.append(load_run([folder]))
+        runs.append(merged([folder]))
     return runs
 
 
@@ -50,12 +50,12 @@ def test_the_folder_opens_after_every_kill_and_a_torn_record_is_skipped(tmp_path
         assert (run["attempt"], run["status"]) == (attempt, "running")
         assert [part["attempt"] for part in run["attempts"]] == list(range(1, attempt + 1))
         assert sum(window["samples"] for window in run["throughput"]["windows"]) == 4 * run["steps"]
-        assert "<h1" in render_page(run, str(tmp_path))
+        assert "<h1" in render_page(typed(run), str(tmp_path))
     assert any(run["steps"] for run in runs)
 
     last = max(tmp_path.glob(f"ranks/attempt-{KILLS:03d}/*/windows-*.jsonl"), default=None)
     last = last or tmp_path / f"ranks/attempt-{KILLS:03d}/rank-00000/windows-000001.jsonl"
     with last.open("a") as records:
         records.write('{"first_step": 9')
-    torn = load_run([tmp_path])
+    torn = merged([tmp_path])
     assert torn["steps"] == runs[-1]["steps"] and "A torn window record of rank 0 was skipped." in torn["notes"]

@@ -133,7 +133,7 @@ def cleared_before_the_first_execution_was_seen():
     model.step(next(batches()))
     runtime.wait_for_device()
     met.clear_all()
-    return runtime.activity().executions.gap
+    return runtime.events().executions.has_gap
 
 
 def test_executions_that_were_cleared_unseen_are_a_gap():

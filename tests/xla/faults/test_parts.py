@@ -51,8 +51,8 @@ def test_warnings_are_errors():
 def reading_in_every_step(break_part):
     import torch
 
+    from xla_callbacks.diagnosis.steps.evidence import Evidence
     from xla_callbacks.probes.probe import Probe
-    from xla_callbacks.rules.evidence import Evidence
 
     if break_part == "rule":
         Evidence.memory_rescues = property(lambda self: None, lambda self, value: None)  # only one rule reads it

@@ -58,7 +58,7 @@ def test_a_private_name_is_gone(without, path):
     assert_unharmed(outcome, path.rpartition(".")[2], counters=False, traced=path not in TRACING)
     summary = outcome.value.summary
     assert not alarms(summary)
-    assert summary["counts"]["executions"] == (None if path.endswith("counter_value") else STEPS)
+    assert summary["counts"]["executions"] == STEPS
 
 
 def on_a_chip(used=None, after=None, **options):
@@ -106,9 +106,9 @@ def idle_on_a_chip():
     from xla_callbacks import Profiler
 
     torch_xla._XLAC._xla_device_kind = lambda device: "TPU v4"
-    batch = torch.ones(BATCH, device="xla")
+    torch_xla.device()
     with Profiler(**OPTIONS) as profiler:
-        for _ in profiler.steps([batch] * STEPS):
+        for _ in profiler.steps([torch.ones(BATCH)] * STEPS):
             pass
     return profiler.summary()
 

@@ -65,7 +65,8 @@ def captured_threads(folder):
 
 
 @pytest.mark.parametrize(
-    ("job", "devices", "ranks"), [(captured_processes, "1", ["00001", "00002"]), (captured_threads, "2", ["00000"])]
+    ("job", "devices", "ranks"),
+    [(captured_processes, "1", ["00000", "00001", "00002"]), (captured_threads, "2", ["00000"])],
 )
 def test_capture_traces_the_same_steps_on_every_host(tmp_path, job, devices, ranks):
     outcome = fresh(job, str(tmp_path), env={"CPU_NUM_DEVICES": devices})

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.unit.documents import merged
 from tests.xla.faults.training import OPTIONS, STEPS, Model, batches, train
 from tests.xla.harness import alarms, fresh, read_summary, runtime_facts, traced_steps
-from xla_callbacks.merge.run import load_run
 
 _LOCKSTEP = threading.Barrier(2, timeout=120)
 _WAITS = []
@@ -49,7 +49,7 @@ def threads(tmp_path_factory):
 
 def test_each_thread_is_a_rank_with_exact_counts(threads):
     folder, _, _ = threads
-    run = load_run([folder])
+    run = merged([folder])
 
     assert (run["topology"]["mode"], run["ranks"], run["topology"]["devices"]) == ("threads", [0, 1], 2)
     assert (read_summary(folder)["samples"], run["samples"]) == (STEPS * 8, STEPS * 9)
@@ -61,7 +61,7 @@ def test_one_thread_prints_logs_and_traces(threads):
 
     assert outcome.output.count("Full report:") == 1 and not outcome.warnings
     assert [bool(result["logged"]) for result in results] == [True, False]
-    (trace,) = load_run([folder])["traces"]
+    (trace,) = merged([folder])["traces"]
     assert (trace["rank"], traced_steps(folder, trace)) == (0, [9, 10, 11])
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.unit.documents import merged
 from tests.xla.faults.training import OPTIONS, STEPS, Model, bare, batches, eventually, train
 from tests.xla.harness import fresh, read_summary
 from tests.xla.pods.lockstep import forked_ranks, on_rank, run_rank
 from xla_callbacks import Profiler, Thresholds
-from xla_callbacks.merge.run import load_run
 
 STEP = 14
 IMPATIENT, PATIENT = Thresholds(stall_seconds=1, stall_factor=1), Thresholds(stall_seconds=600)
@@ -52,9 +52,9 @@ def long_but_sound(folder, activity):
     import torch
     import torch_xla
 
-    from xla_callbacks.storage import capture
+    from xla_callbacks.session import watchdog
 
-    capture.LOCAL_POLL_SECONDS = 0.05
+    watchdog.TICK_SECONDS = 0.05
     model, seen = Model(), []
 
     def watch_for_a_compile():
@@ -109,14 +109,14 @@ def hung_job(folder, how):
         alive = [0, 2] if how == "frozen" else [0, 2, 1]
         for rank in alive:
             noticed(folder, rank)
-        during = load_run([folder])
+        during = merged([folder])
         for rank in alive:  # the culprit last, or the others would fail for having lost it
             ranks[rank].terminate()
             eventually(
                 lambda rank=rank: read_summary(f"{folder}/ranks/attempt-001/rank-0000{rank}")["status"] != "running"
             )
         ranks[0].join(60)
-        return during, load_run([folder]), ranks[0].exitcode
+        return during, merged([folder]), ranks[0].exitcode
 
 
 @pytest.mark.parametrize(("how", "sign"), [("loader", "not in the collective"), ("frozen", "no sign of life")])
@@ -151,5 +151,5 @@ def job_with_a_long_save(folder):
 def test_waiting_for_the_main_ranks_save_is_no_hang(tmp_path):
     fresh(job_with_a_long_save, str(tmp_path))
 
-    stall = stall_in(load_run([tmp_path]))
+    stall = stall_in(merged([tmp_path]))
     assert stall["severity"] == "info" and stall["message"].endswith("for a pause of rank 0")

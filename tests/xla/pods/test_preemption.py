@@ -13,9 +13,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.unit.documents import merged
 from tests.xla.faults.training import BATCH, OPTIONS, STEPS, Model, bare, batches, eventually, train
 from tests.xla.harness import fresh, read_summary
-from xla_callbacks.merge.run import load_run
 
 
 def sigterm():
@@ -110,9 +110,9 @@ def with_a_native_handler(folder, call, when):
 
 
 @pytest.mark.parametrize("call", [directly, in_thread])
-@pytest.mark.parametrize(("when", "status"), [("before", "terminated"), ("during", "finished")])
-def test_a_native_handler_gets_the_signal_and_stays(tmp_path, call, when, status):
-    assert fresh(with_a_native_handler, str(tmp_path), call, when).value == (bare(), status)
+@pytest.mark.parametrize("when", ["before", "during"])
+def test_a_native_handler_gets_the_signal_and_stays_and_a_run_that_trains_on_has_finished(tmp_path, call, when):
+    assert fresh(with_a_native_handler, str(tmp_path), call, when).value == (bare(), "finished")
 
 
 def dumping_stacks_on_sigterm():
@@ -240,14 +240,14 @@ def resumed(folder, start_step):
 
 def test_a_killed_job_opens_and_its_restart_follows_it(tmp_path):
     fresh(killed, str(tmp_path), status=-signal.SIGKILL)
-    first = load_run([tmp_path])
+    first = merged([tmp_path])
     assert (first["status"], first["samples"], spans(first)) == ("running", BATCH * first["steps"], [(9, 11)])
 
     fresh(resumed, str(tmp_path), 16)
-    run = load_run([tmp_path])
+    run = merged([tmp_path])
     parts = [(part["status"], part["first_step"], part["last_step"]) for part in run["attempts"]]
     assert parts == [("running", 1, first["steps"]), ("finished", 17, 16 + STEPS)] and spans(run) == [(25, 27)]
-    assert load_run([tmp_path / "earlier/attempt-001"])["steps"] == first["steps"]
+    assert merged([tmp_path / "earlier/attempt-001"])["steps"] == first["steps"]
     assert len(list(tmp_path.rglob("*.xplane.pb"))) == 2
 
 

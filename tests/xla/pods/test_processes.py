@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.unit.documents import merged
 from tests.xla.harness import alarms, fresh, read_summary, traced_steps
 from tests.xla.pods.lockstep import SCENARIOS, SIZES, STEPS
 from xla_callbacks.cli.main import main
-from xla_callbacks.merge.run import load_run
 
 
 @pytest.fixture(scope="module")
@@ -38,17 +38,17 @@ def results(job, scenario):
 
 
 def blamed(job, scenario):
-    return [(found["kind"], found["topic"], found["details"]["ranks"]) for found in alarms(load_run([job / scenario]))]
+    return [(found["kind"], found["topic"], found["details"]["ranks"]) for found in alarms(merged([job / scenario]))]
 
 
 def test_live_counts_are_scaled_once_and_merged_counts_are_exact(job):
-    live, merged = read_summary(job / "healthy"), load_run([job / "healthy"])
+    live, whole = read_summary(job / "healthy"), merged([job / "healthy"])
 
-    assert (live["samples"], merged["samples"]) == (STEPS * SIZES[0] * 3, STEPS * sum(SIZES))
-    assert "samples" in live["estimated"] and "samples" not in merged["estimated"]
-    assert [row["samples"] for row in merged["rank_table"]] == [STEPS * size for size in SIZES]
-    assert [window["samples"] for window in merged["throughput"]["windows"]] == [4 * sum(SIZES)] * (STEPS // 4)
-    rates = merged["throughput"]
+    assert (live["samples"], whole["samples"]) == (STEPS * SIZES[0] * 3, STEPS * sum(SIZES))
+    assert "samples" in live["estimated"] and "samples" not in whole["estimated"]
+    assert [row["samples"] for row in whole["rank_table"]] == [STEPS * size for size in SIZES]
+    assert [window["samples"] for window in whole["throughput"]["windows"]] == [4 * sum(SIZES)] * (STEPS // 4)
+    rates = whole["throughput"]
     assert rates["steady_samples_per_second"] == pytest.approx(sum(SIZES) * rates["steady_steps_per_second"])
     assert rates["steady_samples_per_second_per_device"] == pytest.approx(rates["steady_samples_per_second"] / 3)
     windows = [metrics for metrics in results(job, "healthy")[0]["logged"] if "xla/step_seconds" in metrics]
@@ -60,7 +60,7 @@ def test_live_counts_are_scaled_once_and_merged_counts_are_exact(job):
 
 def test_ranks_that_share_their_batches_count_them_once(job):
     assert read_summary(job / "shared batches")["samples"] == 4 * SIZES[0]
-    assert load_run([job / "shared batches"])["samples"] == 4 * sum(SIZES) / 3
+    assert merged([job / "shared batches"])["samples"] == 4 * sum(SIZES) / 3
 
 
 def test_only_the_main_rank_prints_and_logs(job):
@@ -93,7 +93,7 @@ def test_a_rank_with_graphs_of_its_own_diverges(job):
 
 
 def test_by_default_a_hosts_first_process_traces(job):
-    assert [trace["rank"] for trace in load_run([job / "slow loader"])["traces"]] == [0]
+    assert [trace["rank"] for trace in merged([job / "slow loader"])["traces"]] == [0]
 
 
 def tasks_in_xprof(paths):
@@ -106,7 +106,7 @@ def tasks_in_xprof(paths):
 def test_the_traces_of_all_ranks_are_one_session_in_xprof(job):
     pytest.importorskip("xprof")
     folder = job / "healthy"
-    traces = load_run([folder])["traces"]
+    traces = merged([folder])["traces"]
 
     assert [(trace["rank"], traced_steps(folder, trace)) for trace in traces] == [(n, [9, 10, 11]) for n in range(3)]
     (session,) = (folder / "plugins/profile").iterdir()

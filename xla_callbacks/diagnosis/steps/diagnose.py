@@ -65,13 +65,13 @@ class Diagnosis:
         self.compile_causes: list[CompilesOfCause] = []
         self._silenced, self._faults = silenced, faults
 
-    def add(self, measured: Measured, last_step: int | None, *, is_last: bool = False) -> None:
+    def add(self, measured: Measured, *, is_last: bool = False) -> None:
         compiles = sum(evidence.totals.compiles for evidence in self.evidence.values())
         for phase, evidence in self.evidence.items():
             evidence.add([step for step in measured.steps if step.phase is phase])
             if is_last:
                 evidence.finish()
-        for kind, totals in measured.other_compiles:
+        for kind, totals, last_step in measured.other_compiles:
             self.evidence[Phase.TRAIN].causes.add_pause(kind, totals, last_step)
         if measured.other_compiles or compiles != sum(evidence.totals.compiles for evidence in self.evidence.values()):
             self._name_causes()
