@@ -3,6 +3,7 @@
 The adapters are imported only when a trainer is built, so loader workers and idle imports never pay for them.
 """
 
+import contextlib
 import importlib
 import importlib.metadata
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 from xla_callbacks.base.errors import OptionError
 from xla_callbacks.base.faults import Faults
+from xla_callbacks.base.options import resolve
 
 _faults = Faults()
 
@@ -37,6 +39,9 @@ def for_lightning() -> list[Any]:
 def extend_huggingface(trainer_module: ModuleType) -> None:
     with _faults.guard("adding the callback to the Hugging Face Trainer"):
         trainer_module.DEFAULT_CALLBACKS.append(_ForHuggingFace)
+    with contextlib.suppress(OptionError):  # the Trainer will raise it
+        if (options := resolve({})).xla_repair:  # ranks may meet at a barrier, and so compile, before a Trainer exists
+            importlib.import_module("xla_callbacks.session.front_end").reserve_cache(options)
 
 
 def explain_early_error(error: BaseException) -> None:

@@ -1,9 +1,16 @@
-"""Turns on torch_xla's persistent cache."""
+"""Turns on torch_xla's persistent cache.
 
+torch_xla fixes the cache's path at its first compile, which a barrier between ranks causes long before the run folder
+is known. So `reserve` gives it a link early, and `turn_on` points that link at the folder.
+"""
+
+import atexit
 import fcntl
 import hashlib
 import os
+import shutil
 import sys
+import tempfile
 from typing import IO
 
 from xla_callbacks.base import urls
@@ -12,35 +19,52 @@ from xla_callbacks.repair.rules import Obstacle
 _VARIABLE = "XLA_PERSISTENT_CACHE_PATH"
 _OWNER_VARIABLE = "_XLA_CALLBACKS_CACHE"  # so that a child process does not take its parent's cache for the user's
 _FOLDER = "compile_cache"
-_locks: dict[int, IO[str]] = {}  # by process, held until it ends
+_links: dict[int, str] = {}  # by process, since a fork inherits both
+_locks: dict[tuple[int, str], IO[str]] = {}  # held until the process ends
+
+
+def reserve() -> None:
+    """Does nothing if it is too late, or if the user has set a cache."""
+    if os.getpid() in _links or not _is_ours_to_set():
+        return
+    import torch_xla.runtime as xr
+
+    scratch, pid = tempfile.mkdtemp(prefix="xla-callbacks-cache-"), os.getpid()
+    atexit.register(lambda: os.getpid() == pid and shutil.rmtree(scratch, ignore_errors=True))
+    link = os.path.join(scratch, "graphs")
+    os.symlink(tempfile.mkdtemp(dir=scratch), link)
+    try:
+        xr.initialize_cache(link)
+    except AssertionError:
+        return
+    _links[pid] = os.environ[_OWNER_VARIABLE] = link
 
 
 def turn_on(run_folder: str, rank: int) -> str | None:
     """Returns the cache's folder, or None if the user has set one or there is no torch_xla.
 
-    torch_xla writes its files in place, so each rank has a folder of its own, and only one process may write to it.
+    torch_xla writes its files in place, so each rank has a folder of its own, which one process uses at a time.
     """
-    current = os.environ.get(_VARIABLE)
-    if "torch_xla" not in sys.modules or (current is not None and current != os.environ.get(_OWNER_VARIABLE)):
+    if not _is_ours_to_set():
         return None
-    if current and os.getpid() in _locks:
-        return current
-    import torch_xla.runtime as xr
-
+    reserve()
+    if (link := _links.get(os.getpid())) is None:
+        raise Obstacle(None, f"a graph was compiled before the profiler was made (make it first, or set {_VARIABLE})")
     folder = os.path.join(_local(run_folder), f"rank-{rank:05d}")
     try:
         os.makedirs(folder, exist_ok=True)
-        lock = open(f"{folder}.lock", "w")  # noqa: SIM115
+        _lock(folder)
+    except BlockingIOError:
+        raise Obstacle(None, f"another process is using {folder}") from None
     except OSError as error:
         raise Obstacle(None, f"{folder} cannot be written ({error.strerror})") from None
-    try:
-        xr.initialize_cache(folder, readonly=not _take(lock))
-    except AssertionError:
-        lock.close()
-        reason = f"a graph was compiled before the run began; set {_VARIABLE} to have it from the start"
-        raise Obstacle(None, reason) from None
-    _locks[os.getpid()], os.environ[_OWNER_VARIABLE] = lock, folder
+    os.symlink(folder, new := f"{link}-{rank}")
+    os.replace(new, link)
     return folder
+
+
+def _is_ours_to_set() -> bool:
+    return "torch_xla" in sys.modules and os.environ.get(_VARIABLE) in (None, os.environ.get(_OWNER_VARIABLE))
 
 
 def _local(run_folder: str) -> str:
@@ -51,11 +75,15 @@ def _local(run_folder: str) -> str:
     return os.path.join(home, "xla-callbacks", hashlib.sha256(run_folder.encode()).hexdigest()[:16], _FOLDER)
 
 
-def _take(lock: IO[str]) -> bool:
+def _lock(folder: str) -> None:
+    if (os.getpid(), folder) in _locks:
+        return
+    file = open(f"{folder}.lock", "w")  # noqa: SIM115
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock's, not kept alive by a loader's workers
+    except (BlockingIOError, PermissionError):
+        file.close()
+        raise BlockingIOError from None
     except OSError:  # a file system with no locks; the folder is still this rank's alone
         pass
-    return True
+    _locks[os.getpid(), folder] = file

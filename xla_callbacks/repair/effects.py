@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
-from xla_callbacks.repair.arrays import is_array, is_on_host, values_of
+from xla_callbacks.repair.arrays import is_on_host, values_of
 
 Effects = dict[str, np.ndarray]  # by a name that the user would know
 
@@ -14,6 +15,7 @@ _TOLERANCE = 2e-5  # relative, for one step in float32
 _MOST_DEPTH = 4
 _MOST_ITEMS = 256  # the last of a list, where a step appends
 _MOST_ELEMENTS = 2**22
+_STRIDE = 97  # through a larger array
 _NOT_STATE = ("_parameters", "_modules")
 
 
@@ -43,10 +45,9 @@ def _same(one: np.ndarray, other: np.ndarray) -> bool:
 def _numbers(name: str, value: Any, depth: int) -> Iterator[tuple[str, np.ndarray]]:
     if isinstance(value, int | float | np.number):
         yield name, np.asarray(value)
-    elif not isinstance(value, type) and is_array(value) and isinstance(value.shape, tuple):
-        if is_on_host(value) and (hasattr(value, "detach") or isinstance(value, np.ndarray)):
-            if (array := values_of(value)).dtype.kind in "biuf":
-                yield name, array.copy() if array.size <= _MOST_ELEMENTS else array.reshape(-1)[::97].copy()
+    elif isinstance(value, np.ndarray | torch.Tensor):
+        if is_on_host(value) and (array := values_of(value)).dtype.kind in "biuf":
+            yield name, array.copy() if array.size <= _MOST_ELEMENTS else array.reshape(-1)[::_STRIDE].copy()
     elif depth and isinstance(value, Mapping) and len(value) <= _MOST_ITEMS:
         for key, item in list(value.items()):
             yield from _numbers(f"{name}[{key!r}]", item, depth - 1)

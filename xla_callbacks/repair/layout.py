@@ -35,7 +35,7 @@ class NoTokens(Obstacle):
 
 
 class LayoutReader:
-    """Reads the batches of one loader. It remembers what earlier ones showed, for a batch with no padding of its own."""
+    """Reads the batches of one loader. It remembers what earlier ones showed, for a batch that has no padding."""
 
     def __init__(self, rules: PaddingRules) -> None:
         self._rules = rules

@@ -18,6 +18,8 @@ class RepairedLoader:
 
     def __init__(self, inner: Any, through: Through, is_prefetched: bool = False) -> None:
         vars(self).update(_inner=inner, _through=through, _is_prefetched=is_prefetched)
+        if "base_dataloader" in getattr(inner, "__dict__", ()):  # where the session listens, to count the padding
+            vars(self)["base_dataloader"] = inner.base_dataloader
 
     def __iter__(self) -> Iterator[Any]:
         return self._through(iter(self._inner), self._is_prefetched)

@@ -39,7 +39,8 @@ class RunRepairs:
         )
         with faults.guard("the persistent cache"):
             try:
-                self._cache = cache.turn_on(cache_folder, placement.rank)
+                if placement.is_first_thread:  # the threads of a process share one cache
+                    self._cache = cache.turn_on(cache_folder, placement.rank)
             except Obstacle as obstacle:
                 self.notices.obstacle(CACHE, obstacle)
         # Hosts that run one program must agree on its shapes, and each may find another history.

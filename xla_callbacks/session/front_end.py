@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from xla_callbacks.base.faults import Faults
-from xla_callbacks.base.options import resolve
+from xla_callbacks.base.options import Options, resolve
 from xla_callbacks.schema import codec
 from xla_callbacks.schema.names import FigureName, Pause, Phase
 from xla_callbacks.schema.run import Summary, Throughput
@@ -28,6 +29,7 @@ class FrontEnd:
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = resolve(options)
+        reserve_cache(self._options)
         self._created_at = time.time()
         self._run: LiveRun | None = None  # while it lasts
         self._last_run: LiveRun | None = None
@@ -125,6 +127,13 @@ class FrontEnd:
         except (OSError, ValueError):
             return None
         return summary if (summary.started_at or 0.0) >= self._created_at else None
+
+
+def reserve_cache(options: Options) -> None:
+    """With `xla_repair`, as early as can be: the first compile decides whether the process has a persistent cache."""
+    if options.xla_repair:
+        with Faults().guard("the persistent cache"):
+            importlib.import_module("xla_callbacks.repair.cache").reserve()
 
 
 def _news(run: LiveRun) -> set[object]:
