@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 UV_VERSION := 0.13.15
 
-.PHONY: demo test test-unit test-oldest lint benchmarks tutorial install-check docs lock
+.PHONY: demo test test-slow test-unit test-oldest lint benchmarks tutorial install-check docs lock
 
 demo: $(VENV)/installed
 	@echo "A healthy run:"
@@ -12,7 +12,10 @@ demo: $(VENV)/installed
 	@$(BIN)/python examples/plain_loop.py --out runs/sick --sick
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile --ignore tests/slow
+
+test-slow: $(VENV)/installed
+	$(BIN)/python -m pytest -q -n 2 tests/slow
 
 test-unit: $(VENV)/installed
 	$(BIN)/python -m pytest -q tests/unit
