@@ -20,7 +20,7 @@ def parsed(content: bytes) -> Any:
 
 def checked(values: Any, kind: type[Document]) -> Document:
     """Plain values as a document. Unknown keys are ignored. Raises ValueError, which names the key that is wrong."""
-    return msgspec.convert(values, kind)
+    return msgspec.convert(values, kind, str_keys=True)
 
 
 def as_dict(document: msgspec.Struct) -> dict[str, Any]:
