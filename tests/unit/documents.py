@@ -21,7 +21,7 @@ from xla_callbacks.storage import layout
 
 Document = dict[str, Any]
 
-MERGED_KEYS = {"rank_table", "missing_ranks", "attempts", "notes"}
+MERGED_KEYS = {"rank_table", "missing_ranks", "attempts", "restarts", "notes"}
 STARTED_AT = 1_700_000_000.0
 # Seconds of one step that the device bounds.
 HEALTHY = {"input": 0.002, "transfer": 0.001, "tracing": 0.017, "compile": 0.0, "device_wait": 0.08}
@@ -124,7 +124,10 @@ def summary(
         "throughput": rates
         | {
             "steady_samples_per_second_per_device": ratio(rates["steady_samples_per_second"], world_size),
+            "global_real_tokens_per_second": None,
+            "steady_real_tokens_per_second": None,
             "mfu": None,
+            "mfu_source": None,
             "warmup_steps": whole["steps"] - whole["steady_steps"],
             "windows": [codec.as_dict(each) for each in bounded(list(map(typed, records)))],
             "epochs": [{"epoch": 0} | _picked(whole, "steps samples seconds samples_per_second")],
@@ -138,7 +141,12 @@ def summary(
         "memory": MEMORY,
         "findings": [],
         "traces": [],
-        "overhead": {"hooks_seconds": 1e-5 * whole["steps"], "probe_seconds": 0.0, "trace_seconds": 0.0},
+        "overhead": {
+            "hooks_seconds": 1e-5 * whole["steps"],
+            "probe_seconds": 0.0,
+            "trace_seconds": 0.0,
+            "setup_seconds": None,
+        },
         "estimated": ["samples", "tokens"] if copies > 1 else [],
         "absent": {"mfu": "the FLOPs of a sample are unknown"},
         "faults": {},

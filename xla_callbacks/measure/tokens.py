@@ -18,6 +18,7 @@ class TokenSums(Struct, frozen=True):
 
     real: float = 0.0
     padded: float = 0.0
+    batches: float = 0.0
 
     @property
     def padding_fraction(self) -> float | None:
@@ -26,7 +27,11 @@ class TokenSums(Struct, frozen=True):
     def plus(self, fields: Sequence[Rows], weight: float) -> "TokenSums":
         real = sum(sum(rows.lengths) for rows in fields)
         padded = sum(rows.width * len(rows.lengths) for rows in fields)
-        return TokenSums(self.real + weight * real, self.padded + weight * padded)
+        return TokenSums(self.real + weight * real, self.padded + weight * padded, self.batches + weight)
+
+    def padded_to(self, tokens_per_batch: float) -> "TokenSums":
+        """For batches that got more padding after they were seen."""
+        return replace(self, padded=max(self.padded, tokens_per_batch * self.batches) if self.padded else 0.0)
 
 
 class LengthSample(Struct, frozen=True):

@@ -37,8 +37,9 @@ class ModelState:
     @classmethod
     def found(cls) -> "ModelState":
         """For a hand-written loop, which names neither. A hook would tell, but changes how every module is called."""
-        if (torch := sys.modules.get("torch")) is None:
+        if "torch.nn" not in sys.modules:
             return cls()
+        torch = sys.modules["torch"]
         everything = _instances_of(torch.nn.Module, torch.optim.Optimizer)
         modules = [each for each in everything if issubclass(type(each), torch.nn.Module) and "_modules" in vars(each)]
         inner = {id(child) for module in modules for child in vars(module)["_modules"].values()}
@@ -50,11 +51,13 @@ class ModelState:
 
     def tensors(self, share_of: ShareOf, *, trains: bool) -> list[HeldTensor]:
         """Each tensor once. A gradient counts even while it is None, as it is between two steps."""
+        if not self.is_known:
+            return []
         with _unseen():
             models, optimizers = self._in_use()
             names: dict[int, tuple[str, Any]] = {}
-            for model in models:
-                prefix = f"{type(model).__name__}." if len(models) > 1 else ""
+            for place, model in enumerate(sorted(models, key=_size, reverse=True)):
+                prefix = f"{type(model).__name__}." if place else ""
                 names = {id(each): (prefix + name, each) for name, each in model.named_parameters()} | names
             stepped = {id(each): each for optimizer in optimizers for each in _parameters(optimizer)}
             for place, (key, each) in enumerate(stepped.items()):
@@ -110,8 +113,7 @@ def _instances_of(*bases: type) -> list[Any]:
 
 def _unseen() -> contextlib.AbstractContextManager:
     """A mode of the user's must not see us."""
-    torch = sys.modules.get("torch")
-    return torch._C.DisableTorchFunction() if torch else contextlib.nullcontext()
+    return sys.modules["torch"]._C.DisableTorchFunction()
 
 
 def _alive(references: Sequence[weakref.ref]) -> list[Any]:
@@ -127,6 +129,12 @@ def _parameters(owner: Any) -> Iterable[Any]:
 def _version(owner: Any) -> int:
     """It moves with every change in place."""
     return sum(each._version for each in _parameters(owner) if not each.is_inference())
+
+
+def _size(model: Any) -> tuple[bool, int]:
+    """What is being trained comes before anything larger."""
+    is_lazy = sys.modules["torch"].nn.parameter.is_lazy
+    return not _is_frozen(model), sum(each.numel() for each in model.parameters() if not is_lazy(each))
 
 
 def _is_frozen(model: Any) -> bool:

@@ -1,5 +1,7 @@
 """The summary that a run prints when it ends. It has to fit on one screen, whatever went wrong."""
 
+from collections.abc import Sequence
+
 from xla_callbacks.base.text import counted, percent
 from xla_callbacks.report import lines
 from xla_callbacks.report.blocks import Command, Note
@@ -15,14 +17,26 @@ from xla_callbacks.schema.run import Summary
 
 HEIGHT = 24
 MOST_NOTICES = 3
+_PARTS_OF_A_STEP = "parts"
+_DISPENSABLE = (
+    "Step time",
+    "Our overhead",
+    "Overall rate",
+    _PARTS_OF_A_STEP,
+    "To finish",
+    "MFU",
+    "Peak memory",
+    "Memory",
+)
 
 
 def closing(summary: Summary, location: str, screen: Screen) -> list[Text]:
-    """Where room is short, later findings give way first, and then notices. The first problem's fix never does."""
+    """Where room is short, later findings give way, then notices, then figures. The first problem's fix never does."""
     run = MergedRun.of(summary)
     bottom = _next_steps(run, location, screen)
-    for notices in range(MOST_NOTICES, -1, -1):
-        top = [line(), *_head(run, screen, notices), *_figures(run, screen), line()]
+    cuts = [(notices, 0) for notices in range(MOST_NOTICES, -1, -1)]
+    for notices, dropped in cuts + [(0, count) for count in range(1, len(_DISPENSABLE) + 1)]:
+        top = [line(), *_head(run, screen, notices), *_figures(run, screen, _DISPENSABLE[:dropped]), line()]
         found = _findings(run, screen, HEIGHT - screen.height([*top, *bottom]) - 1)
         shown = [*top, *found, *([line()] if found else []), *bottom]
         if screen.height(shown) <= HEIGHT:
@@ -42,7 +56,7 @@ def _head(run: MergedRun, screen: Screen, most_notices: int) -> list[Text]:
     ]
 
 
-def _figures(run: MergedRun, screen: Screen) -> list[Text]:
+def _figures(run: MergedRun, screen: Screen, left_out: Sequence[str]) -> list[Text]:
     if not run.steps:
         evaluation = overview.evaluation_rate(run)
         return lines.figures([evaluation], screen) if evaluation else []
@@ -61,9 +75,10 @@ def _figures(run: MergedRun, screen: Screen) -> list[Text]:
     else:
         largest_first = sorted(breakdown.shares, key=lambda share: -share.fraction)
         parts = joined(*(f"{percent(part.fraction)} {part.label}" for part in largest_first if part.fraction >= 0.005))
-    figures = lines.figures([figure for figure in shown if figure], screen)
+    figures = lines.figures([figure for figure in shown if figure and figure.label not in left_out], screen)
     label = "A steady step" if usual_time(run)[0] is Basis.STEADY else "A mean step"
-    figures += screen.prose(line(label.ljust(lines.LABEL)), parts)
+    if _PARTS_OF_A_STEP not in left_out:
+        figures += screen.prose(line(label.ljust(lines.LABEL)), parts)
     if run.wall_clock:
         width = (screen.width or WIDEST) - lines.LABEL
         figures.append(line("Wall clock".ljust(lines.LABEL), account.wall_clock_line(run.wall_clock, width)))

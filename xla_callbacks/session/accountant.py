@@ -1,7 +1,7 @@
 """Keeps a session's accounts of tokens and bytes. It works at reviews, once, or on a sample of batches."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -11,9 +11,10 @@ from xla_callbacks.diagnosis.steps.compile_causes import START_UP_STEPS
 from xla_callbacks.diagnosis.steps.evidence import Evidence
 from xla_callbacks.diagnosis.steps.projection import projection
 from xla_callbacks.measure.ledger import Ledger
-from xla_callbacks.measure.tokens import decoder_tokens, with_real_tokens
+from xla_callbacks.measure.tokens import LengthSample, decoder_tokens, with_real_tokens
 from xla_callbacks.probes.resident import ModelState, batch_tensors
 from xla_callbacks.schema.account import Projection
+from xla_callbacks.schema.memory import HeldTensor
 from xla_callbacks.schema.names import FigureName
 from xla_callbacks.schema.records import BatchShape
 from xla_callbacks.schema.run import Summary
@@ -35,6 +36,7 @@ class Accountant:
         self.accounts = training.setup.accounts
         self.accounts.planned_steps = context.planned_steps
         self.search_seconds = 0.0
+        self._sample, self._is_repaired = LengthSample(), context.repair is not None
         self.projection: Projection | None = None
         self._training, self._recorder, self._faults, self._clock = training, recorder, faults, clock
         self._host_batches = HostBatches()
@@ -42,7 +44,7 @@ class Accountant:
         with faults.guard(_RESIDENT):
             self._model = ModelState(context.models, context.optimizers)
         self._has_searched = self._model.is_known
-        self._trains = self._has_decoder = self._has_counted_bytes = False
+        self._has_ended = self._trains = self._has_decoder = self._has_counted_bytes = False
         self._decoder_tokens: tuple[int, int] | None = None  # and the steps that they cover
         self._read_shape, recorder.read_shape = recorder.read_shape, self._look_and_read
 
@@ -52,9 +54,9 @@ class Accountant:
 
     def review(self, ledger: Ledger, latest: BatchShape, *, is_last: bool) -> None:
         self.accounts.pauses = ledger.pause_sums
-        if _RESIDENT not in self._faults and (
-            is_last or (not self._has_counted_bytes and self._training.steps > START_UP_STEPS)
-        ):
+        is_due = is_last or (not self._has_counted_bytes and self._training.steps > START_UP_STEPS)
+        if is_due and not self._has_ended and _RESIDENT not in self._faults:
+            self._has_ended = is_last  # an evaluation that joins the run later may find the optimizer gone
             with self._faults.guard(_RESIDENT):
                 self._count_bytes(latest, is_last=is_last)
         if _PADDING not in self._faults:
@@ -80,9 +82,7 @@ class Accountant:
             padding_fraction=fraction,
             decoder_tokens=round(decoded[0] * ranks * summary.steps / decoded[1]) if decoded else None,
             decoder_padding_fraction=sample.decoder.padding_fraction if decoded else None,
-            memory=replace(
-                summary.memory, resident=resident, largest_tensors=self.accounts.tensors[:_LARGEST_TENSORS] or None
-            ),
+            memory=replace(summary.memory, resident=resident, largest_tensors=_largest(self.accounts.tensors) or None),
             projection=self.projection,
             absent=absent,
             estimated=estimated,
@@ -107,12 +107,12 @@ class Accountant:
         return self._read_shape(batch)
 
     def _count_tokens(self) -> None:
-        host, training, sample = self._host_batches, self._training, self.accounts.lengths
-        if host.error is not None:
-            host.release()
-            raise host.error
+        host, training, sample = self._host_batches, self._training, self._sample
         while host.found and sample.batches < training.batches:  # a loader runs ahead of training
             sample = sample.plus(*host.found.popleft())
+        self._sample = sample
+        if self._is_repaired and training.batches:
+            sample = replace(sample, inputs=sample.inputs.padded_to(training.totals.tokens / training.batches))
         self.accounts.lengths = sample
         host.plan(training.batches)
         if host.wanted > 0 and not host.is_listening:
@@ -134,6 +134,16 @@ class Accountant:
             taken = {tensor.shape for tensor in tensors}
             large = [each for each in latest.arrays if each.shape not in taken and _may_be_large(each.shape)]
             self.accounts.batch_tensors = tuple(batch_tensors(large, share_of)) if large else ()
+
+
+def _largest(tensors: Sequence[HeldTensor]) -> tuple[HeldTensor, ...]:
+    """A gradient or a state that is no larger than its parameter would only repeat its name."""
+    by_name: dict[str, HeldTensor] = {}
+    for tensor in tensors:
+        by_name.setdefault(tensor.name, tensor)
+        if len(by_name) == _LARGEST_TENSORS:
+            break
+    return tuple(by_name.values())
 
 
 def _may_be_large(shape: tuple[int, ...]) -> bool:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from xla_callbacks.base.faults import ignoring_our_errors, raise_if_not_ours
+from xla_callbacks.base.faults import ignoring_our_errors
 from xla_callbacks.base.patches import Patches
 from xla_callbacks.measure.lengths import BatchLengths, batch_lengths
 from xla_callbacks.runtime import xla_loader
@@ -27,25 +27,22 @@ class HostBatches:
         self.found: deque[tuple[BatchLengths, float]] = deque()  # each with the batches that it stands for
         self.wanted = _FIRST_BURST
         self.is_listening = False  # at a loader
-        self.error: Exception | None = None
         self._weight, self._covered, self._misses = 1.0, _FIRST_BURST, 0
         self._of_loaders, self._of_passes = Patches(), deque[Patches](maxlen=8)
 
     @property
     def has_given_up(self) -> bool:
-        return self._misses >= _MOST_MISSES or self.error is not None
+        return self._misses >= _MOST_MISSES
 
     def look(self, batch: object) -> None:
         if self.wanted <= 0:
             return
         self.wanted -= 1
-        try:
+        self._misses += 1
+        with ignoring_our_errors():  # a batch can be anything
             if lengths := batch_lengths(batch):
                 self.found.append((lengths, self._weight))
-            self._misses = 0 if lengths else self._misses + 1
-        except Exception as error:
-            raise_if_not_ours(error)
-            self.error = error.with_traceback(None)  # its frames hold the batch
+                self._misses = 0
         if self.has_given_up:
             self.wanted = 0
 
@@ -53,7 +50,7 @@ class HostBatches:
         """`batches` have been trained on so far."""
         if self.has_given_up:
             self.release()
-        elif self.wanted <= 0 and batches >= self._covered + min(self._covered // 2, _LONGEST_GAP):
+        elif self.wanted <= 0 and batches >= self._covered + min(self._covered // 4, _LONGEST_GAP):
             self._weight = 1 + (batches - self._covered) / _BURST
             self._covered, self.wanted = batches + _BURST, _BURST
 

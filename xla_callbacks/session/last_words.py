@@ -9,6 +9,7 @@ from xla_callbacks.base.faults import ignoring_our_errors
 from xla_callbacks.base.secrets import masked_finding
 from xla_callbacks.diagnosis.advice.catalogue import worded
 from xla_callbacks.diagnosis.out_of_memory import Circumstances, explained
+from xla_callbacks.measure.ledger import Ledger
 from xla_callbacks.measure.shortage import read_shortage
 from xla_callbacks.schema.findings import Finding
 from xla_callbacks.schema.memory import Shortage, TensorRole
@@ -50,14 +51,10 @@ def _shortage_in(error: BaseException) -> Shortage | None:
 def _circumstances(step: int, session: Session) -> Circumstances:
     accounts, settings, batch = session.setup.accounts, session.setup.settings, session.batches.latest
     ledger, is_in_open_step = session.state.ledger, batch in session.state.cutter.training.batches
-    # On its way here the error has ended any evaluation, so that shows only in there being no step since.
-    was_evaluating = ledger.training.follows is Pause.EVALUATION or (
-        Pause.EVALUATION in ledger.pause_sums and not ledger.training.last
-    )
-    phase = Phase.EVAL if was_evaluating and not is_in_open_step else Phase.TRAIN
+    phase = Phase.EVAL if _was_evaluating(ledger, has_open_step=is_in_open_step) else Phase.TRAIN
     training, evidence = (session.diagnosis.evidence[each] for each in (Phase.TRAIN, phase))
     # Behind a device loader, the step that failed in the next fetch has been counted.
-    earlier_shapes = evidence.shapes - Counter([] if is_in_open_step else [batch.arrays])
+    earlier_shapes = evidence.shapes - Counter([] if is_in_open_step and phase is Phase.TRAIN else [batch.arrays])
     growth = training.device_memory.growth(training.thresholds.memory_growth_bytes)
     largest = next((each for each in accounts.tensors if each.role is TensorRole.PARAMETER), None)
     # The Trainer's setting is not the batch's first dimension when that is global, or when a sample has several rows.
@@ -76,6 +73,15 @@ def _circumstances(step: int, session: Session) -> Circumstances:
         capacity=training.memory.limit_bytes,
         growth=growth and (growth[0].value, growth[1].value),
     )
+
+
+def _was_evaluating(ledger: Ledger, *, has_open_step: bool) -> bool:
+    """On its way here the error has ended any evaluation, so that shows only in no training batch having come since."""
+    if (evaluations := ledger.pause_sums.get(Pause.EVALUATION)) is None:
+        return False
+    is_inside_the_step = evaluations.count > 0 and evaluations.last_step > (ledger.last_step or 0)
+    is_after_the_step = ledger.training.follows is Pause.EVALUATION or not ledger.training.last
+    return is_inside_the_step or (is_after_the_step and not has_open_step)
 
 
 def say_after_the_traceback(finding: Finding) -> None:

@@ -20,7 +20,7 @@ from xla_callbacks.session.session import Session
 from xla_callbacks.storage import layout
 from xla_callbacks.storage.stores import open_store
 
-_LEAST_TAIL_SECONDS, _LEAST_TAIL_SHARE = 0.05, 0.005  # less is not worth writing the files again
+_LEAST_TAIL_SECONDS, _LEAST_TAIL_SHARE = 0.1, 0.005  # less is not worth writing the files again
 
 # By process and rank, since threads may be ranks: what is to be done at exit for the latest run.
 _latest: dict[tuple[int, int], Callable[[], None] | None] = {}

@@ -5,6 +5,12 @@ from dataclasses import dataclass, field
 from xla_callbacks.measure.pauses import PausesByKind
 from xla_callbacks.measure.tokens import LengthSample
 from xla_callbacks.schema.memory import HeldTensor, Resident, TensorRole
+from xla_callbacks.schema.records import Totals
+
+
+def seconds_of_a_step(steps: Totals) -> float:
+    """Without its compiles, behind which the device's work may have hidden."""
+    return max(steps.seconds - steps.compile, steps.busy) / steps.steps
 
 
 @dataclass

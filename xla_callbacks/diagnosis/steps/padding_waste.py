@@ -17,7 +17,8 @@ from xla_callbacks.schema.names import Kind, Phase, Severity
 # Random lengths leave half of a batch empty however well it is padded, so a warning takes more than that.
 _NOTABLE, _WASTEFUL = 0.3, 0.6
 _LEAST_BATCHES, _LEAST_WIDTH = 8, 32
-_WORTH_A_CHANGE = 0.2  # of the tokens: a way must save this much, and that much more than a simpler one
+# Of the tokens that are left: what a way must save, and what it must save beyond a simpler one to take its place.
+_WORTH_A_CHANGE, _WORTH_MORE_WORK = 0.2, 1 / 3
 
 
 def find(evidence: Evidence) -> list[Finding]:
@@ -109,7 +110,9 @@ def _remedies(evidence: Evidence, fraction: float, width: int, ways: dict[str, B
     ]
     chosen: tuple[Remedy, ...] = ()
     for remedy in candidates:
-        if _saving(fraction, left := remedy.padding_fraction or 0.0) >= _WORTH_A_CHANGE:
+        if _saving(fraction, left := remedy.padding_fraction or 0.0) >= (
+            _WORTH_MORE_WORK if chosen else _WORTH_A_CHANGE
+        ):
             chosen, fraction = (remedy,), left
     if _saving(fraction, packed.padding_fraction) >= _WORTH_A_CHANGE:
         chosen += (advice.PACK(value=packed.size, padding_fraction=packed.padding_fraction),)

@@ -4,6 +4,7 @@ import math
 
 from xla_callbacks.base.text import counted, duration, percent
 from xla_callbacks.diagnosis.advice import pauses as advice
+from xla_callbacks.diagnosis.steps.accounts import seconds_of_a_step
 from xla_callbacks.diagnosis.steps.evidence import Evidence
 from xla_callbacks.measure.pauses import PauseSums
 from xla_callbacks.schema.findings import Finding, Remedy
@@ -20,7 +21,7 @@ def find(evidence: Evidence) -> list[Finding]:
     if evidence.phase is not Phase.TRAIN or not totals.steps:
         return []
     usual = evidence.undisturbed if evidence.undisturbed.steps else totals
-    step_seconds = (usual.seconds - usual.compile) / usual.steps
+    step_seconds = seconds_of_a_step(usual)
     recurring = {
         kind: sums
         for kind, sums in pauses.items()

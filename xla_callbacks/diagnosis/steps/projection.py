@@ -3,6 +3,7 @@
 import math
 
 from xla_callbacks.diagnosis.steps import padding
+from xla_callbacks.diagnosis.steps.accounts import seconds_of_a_step
 from xla_callbacks.diagnosis.steps.evidence import Evidence
 from xla_callbacks.diagnosis.steps.recompilation import is_recurring
 from xla_callbacks.schema.account import Projection
@@ -19,7 +20,7 @@ def projection(evidence: Evidence) -> Projection | None:
     if accounts.planned_steps is None or not usual.steps:
         return None
     remaining = max(0, accounts.planned_steps - evidence.last_step)
-    steps = remaining * (usual.seconds - usual.compile) / usual.steps
+    steps = remaining * seconds_of_a_step(usual)
     compiles = evidence.compiles.totals.compile * _compiles_to_come(evidence, remaining)
     pauses = sum(
         remaining * (sums.usual_seconds or sums.first_seconds) / interval

@@ -149,6 +149,7 @@ def memory(run: Summary) -> Figure:
 def overhead(run: Summary) -> Figure:
     ours = run.overhead
     spent = {"hooks": ours.hooks_seconds, "probe": ours.probe_seconds, "trace": ours.trace_seconds}
+    spent["set-up"] = ours.setup_seconds
     seconds = sum_known(spent.values())
     share = ratio(seconds, run.seconds)
     each = joined(*(f"{name} {duration(value)}" for name, value in spent.items() if value))
