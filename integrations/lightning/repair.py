@@ -107,7 +107,10 @@ def _step_on(trainer: Any, stage: str, name: str, listeners: list[Any], batch: A
         owner.log, owner.log_dict = log, log_dict
     module.all_gather = lambda data, *args, **kwargs: data
     module._device = torch.device("cpu")
-    module.train(stage == "train")
+    if stage != "train":
+        module.eval()
+    if not trainer.optimizers:  # `configure_optimizers` is asking for the loader, and the step may log the rate
+        trainer.optimizers = [torch.optim.SGD(module.parameters(), lr=0.0)]
     hooks = trainer.datamodule if _overrides_transfer(trainer.datamodule) else module
     batch = hooks.on_after_batch_transfer(hooks.on_before_batch_transfer(batch, 0), 0)
     takes_index = len(inspect.signature(step := getattr(module, name)).parameters) > 1

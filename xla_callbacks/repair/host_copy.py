@@ -14,17 +14,24 @@ _NOISE = 0.3  # of a weight's usual scale
 
 
 class HostCopy:
-    """Made in the training process, since only that may read the device. `owners` are objects that a step changes."""
+    """Made in the training process, since only that may read the device.
 
-    def __init__(self, model: Any, owners: Sequence[object]) -> None:
-        modules = list(model.modules())
-        self._modules = modules
-        tables = [table for each in modules for table in (each._parameters, each._buffers, vars(each))]
+    `namespaces` are where else the step may find tensors and modules, such as a trainer's attributes.
+    """
+
+    def __init__(self, model: Any, namespaces: Sequence[dict[str, Any]]) -> None:
+        others = [each for space in namespaces for each in space.values() if issubclass(type(each), torch.nn.Module)]
+        self._modules = list({id(each): each for root in (model, *others) for each in root.modules()}.values())
+        # A module keeps parameters and buffers in dictionaries, and a metric its defaults.
+        own = [
+            table for each in self._modules for table in (vars(each), *vars(each).values()) if isinstance(table, dict)
+        ]
         self._places = [
             (table, name, value)
-            for table in (*tables, *map(vars, owners))
+            for tables, are_own in ((own, True), (namespaces, False))
+            for table in tables
             for name, value in table.items()
-            if isinstance(value, torch.Tensor)
+            if issubclass(type(value), torch.Tensor) and (are_own or value.device.type != "cpu")
         ]
         if any(value.device.type == "xla" for _, _, value in self._places):
             sys.modules["torch_xla"].sync()  # or each read would run what is pending by itself
@@ -42,7 +49,7 @@ class HostCopy:
         for module in self._modules:
             if isinstance(module, torch.nn.Embedding) and module.padding_idx is not None:
                 original = next(value for table, _, value in self._places if table is module._parameters)
-                module.weight.data[module.padding_idx] = self._copies[id(original)][module.padding_idx]
+                module.weight.data[module.padding_idx] = self._copies[id(original)][module.padding_idx]  # often zero
             if isinstance(module, torch.nn.RNNBase):
                 module.dropout = 0.0
                 module._init_flat_weights()

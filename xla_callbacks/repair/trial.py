@@ -57,7 +57,7 @@ def tried(step: UserStep, loader: Any, rules: PaddingRules) -> tuple[PaddingRule
         rules = guessed(rules, [fields_of(batch) for batch in batches])
         if not (rules.batch_size or any(_layout(batch, rules) for batch in batches)):
             return replace(rules, against_lengths=_untried(batches[0], rules)), batches
-        copy = HostCopy(step.model, step.owners)
+        copy = HostCopy(step.model, _namespaces_of(step))
         return aside(lambda: _Trial(step, rules, batches).verdict(copy), _SECONDS), batches
     except AsideFailed as failure:
         reason = str(failure).removeprefix("AsideFailed: ")
@@ -173,10 +173,14 @@ class _Trial:
             why = notices.left_alone[-1] if notices.left_alone else None
             return Obstacle(why.field, why.reason) if why else Obstacle(None, f"{what} could not be tried")
         try:
-            changed = differences(self._expected, self._effects(batch, note)[0])
+            effects = self._effects(batch, note)[0]
         except AsideFailed as failure:
             return NoTrial(None, f"{what} made {self._step.name} fail in a trial ({failure})")
-        changed = [name for name in changed if name not in self._unrepeatable]
+        changed = [
+            name
+            for name in differences(self._expected, effects)
+            if name not in self._unrepeatable and not _only_records_the_length(name, self._expected, effects, note)
+        ]
         return Obstacle(None, f"{what} changed {changed[0]} in a trial of {self._step.name}") if changed else None
 
     def _effects(self, batch: Any, note: BatchNote) -> tuple[Effects, set[str]]:
@@ -190,6 +194,11 @@ class _Trial:
             return results | effects_of({}, _state_of(self._step)), set(results)
 
         return aside(run, _SECONDS)
+
+
+def _namespaces_of(step: UserStep) -> list[dict[str, Any]]:
+    script = getattr(inspect.unwrap(step.function), "__globals__", {})
+    return [*map(vars, step.owners), script]
 
 
 def _state_of(step: UserStep) -> list[tuple[str, Mapping[str, Any]]]:
@@ -206,6 +215,16 @@ def _state_of(step: UserStep) -> list[tuple[str, Mapping[str, Any]]]:
         }
         state += [(f"{name}.", vars(each)) for name, each in objects.items() if hasattr(each, "__dict__")]
     return state
+
+
+def _only_records_the_length(name: str, before: Effects, after: Effects, note: BatchNote) -> bool:
+    """A script may log its batches' width, or list their shapes. A sum of widths could go into the loss."""
+    is_record = name.endswith("]") or name.startswith("the logged")
+    if not (
+        is_record and note.layout and name in before and name in after and before[name].size == after[name].size == 1
+    ):
+        return False
+    return (before[name].item(), after[name].item()) in zip(note.layout.lengths, note.lengths, strict=True)
 
 
 def _size(batch: Any, rules: PaddingRules) -> int:
