@@ -27,6 +27,8 @@ def offered(
         return ()
     widths = {batch[names.IDS].shape[-1] for batch in batches}
     is_accepted = len(widths) > 1 and all(_can_stay_or_be_padded(path, batches) for path in set().union(*batches))
+    # The longest may have been cut to the model's last position, so it is not rounded up.
+    lengths = lengths and tuple(min(length, max(widths)) for length in lengths)
     return (REPAIR(names.IDS, lengths),) if is_accepted else ()
 
 

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from xla_callbacks.diagnosis.advice import graphs as advice
+from xla_callbacks.diagnosis.advice import repair
 from xla_callbacks.diagnosis.steps import padding
 from xla_callbacks.diagnosis.steps.evidence import Evidence
 from xla_callbacks.schema.findings import Remedy
@@ -79,4 +80,6 @@ def _by_padding(evidence: Evidence, varying: list[padding.Variation]) -> Cure:
     else:
         entry = advice.PAD_IN_COLLATOR if place == "collator" else advice.PAD_IN_CONFIG
         remedies = [entry(place, best.multiple, current=current if isinstance(current, int) else None, **effect(best))]
+    lengths = padding.best_buckets(main, most_shapes).buckets if is_text and len(varying) == 1 else None
+    remedies += repair.offered(evidence.shapes, settings, lengths)
     return Cure(tuple(remedies), best.shapes**mixed)
