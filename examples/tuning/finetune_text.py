@@ -29,6 +29,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--out", default="runs/text")
 parser.add_argument("--steps", type=int, default=32)
 parser.add_argument("--pad_to_multiple_of", type=int)
+parser.add_argument("--xla_repair", action="store_true")
 parser.add_argument("--mask_4d", action="store_true")
 parser.add_argument("--read_when_logging", action="store_true")
 parser.add_argument("--num_workers", type=int, default=0)
@@ -101,6 +102,6 @@ trainer = AccuracyTrainer(
     training_args,
     collate,
     train_dataset=Docstrings(),
-    callbacks=[XLAProfiler(profiling_dir=args.out, throughput_window_steps=4)],
+    callbacks=[XLAProfiler(profiling_dir=args.out, throughput_window_steps=4, xla_repair=args.xla_repair)],
 )
 trainer.train()

@@ -1,11 +1,14 @@
 """Profile, do what the first finding says, and profile again, until no warning is left.
 
-python examples/tuning/story.py [text] [images]
+python examples/tuning/story.py [text] [images] [repair]
+
+`repair` sets the first change of the text story, made by hand, against --xla_repair alone.
 """
 
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -51,13 +54,26 @@ def tell(story: str) -> None:
             flags.append(flag)
 
 
+def set_against_the_flag() -> None:
+    settings = {"runs/tuning/repair-by-hand": "--pad_to_multiple_of=16", "runs/tuning/repair-by-flag": "--xla_repair"}
+    for folder, flag in settings.items():
+        print(f"\n=== repair: {flag}", flush=True)
+        shutil.rmtree(folder, ignore_errors=True)  # the flag would gain from an earlier run's cache and lengths
+        python(HERE / SCRIPTS["text"], "--out", folder, flag)
+    python("-m", "xla_callbacks", "compare", *settings)
+
+
 def python(*arguments: object) -> None:
     path = os.pathsep.join(filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")]))  # for on_cpu
     subprocess.run([sys.executable, *map(str, arguments)], env=os.environ | {"PYTHONPATH": path}, check=True)
 
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - SCRIPTS.keys():
-        sys.exit(f"No such story: {', '.join(unknown)}. There are: {', '.join(SCRIPTS)}.")
-    for name in sys.argv[1:] or SCRIPTS:
-        tell(name)
+    stories = [*SCRIPTS, "repair"]
+    if unknown := set(sys.argv[1:]).difference(stories):
+        sys.exit(f"No such story: {', '.join(unknown)}. There are: {', '.join(stories)}.")
+    for name in sys.argv[1:] or stories:
+        if name in SCRIPTS:
+            tell(name)
+        else:
+            set_against_the_flag()

@@ -27,6 +27,7 @@ OPTIONS = {
     "throughput_data_parallel_size",
     "throughput_flops_per_sample",
     "throughput_flops_per_token",
+    "xla_repair",
 }
 KEYWORDS = {*OPTIONS, "batch_size_fn", "tokens_fn", "thresholds"}
 FLAGS = {
@@ -44,7 +45,7 @@ def words(text):
 
 
 def test_the_names():
-    assert xla_callbacks.__all__ == ["Profiler", "Thresholds", "add_arguments", "options_from", "scope"]
+    assert xla_callbacks.__all__ == ["Profiler", "Thresholds", "add_arguments", "options_from", "scope", "static_shapes"]
     assert all(callable(getattr(xla_callbacks, name)) for name in xla_callbacks.__all__)
 
 
