@@ -125,7 +125,7 @@ class Accountant:
     def _count_bytes(self, latest: BatchShape, *, is_last: bool) -> None:
         """Once the optimizer has its state, and again at the end."""
         share_of, training = self._recorder.runtime.device_share, self._training
-        if not self._model.is_known and self._recorder.runtime.is_started():
+        if not self._has_searched and self._recorder.runtime.is_started():  # it ended before its first batch
             self._model = ModelState.found()
         if tensors := self._model.tensors(share_of, trains=self._trains):  # else the model is gone by now
             self.accounts.tensors = tuple(sorted(tensors, key=lambda tensor: -tensor.bytes))

@@ -149,12 +149,12 @@ def memory(run: Summary) -> Figure:
 def overhead(run: Summary) -> Figure:
     ours = run.overhead
     spent = {"hooks": ours.hooks_seconds, "probe": ours.probe_seconds, "trace": ours.trace_seconds}
-    spent["set-up"] = ours.setup_seconds
     seconds = sum_known(spent.values())
     share = ratio(seconds, run.seconds)
     each = joined(*(f"{name} {duration(value)}" for name, value in spent.items() if value))
     note = joined(share is not None and f"{percent(share)} of the run", each, by=": ")
-    return Figure("Our overhead", duration(seconds), note=note)
+    once = ours.setup_seconds and f"set-up {duration(ours.setup_seconds)}"
+    return Figure("Our overhead", duration(seconds), note=joined(note, once, by="; plus "))
 
 
 def step_breakdown(run: Summary) -> Breakdown | Note:
