@@ -1,18 +1,33 @@
-"""What profiling adds to a step of about 3 ms in a plain loop, all in. The target is 1%.
+"""What profiling adds to a step of a plain loop, all in, beside the least that any profiler would.
 
-Bare and profiled blocks of steps alternate in one process. A block is long enough to hold its share of window ends,
-rules and writes. The run is first left to settle, since a young one is reviewed more often. A step's own time varies by
-more than we add, so the time between steps is also taken by itself.
+Bare, floor and profiled blocks of steps alternate in one process. A block is long enough to hold its share of window
+ends, rules and writes. The run is first left to settle, since a young one is reviewed more often. A step's own time
+varies by more than we add, so we take the time between steps, and add the CPU time of our threads.
 """
 
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from benchmarks import common
 
-BLOCK, SETTLING_BLOCKS, PAIRS, STEP_SECONDS, TARGET = 1000, 7, 16, 0.003, 0.01
+from torch_xla.debug import metrics
+
+COUNTERS = ("MarkStep", "CachedCompile", "UncachedCompile", "aten::_local_scalar_dense")
+
+
+class Work(NamedTuple):
+    step_seconds: float
+    block: int  # steps
+    settling_blocks: int
+    rounds: int
+    most_floors: float
+    most_share: float = 1.0
+
+
+WORKS = (Work(0.003, 1000, 6, 12, most_floors=3, most_share=0.01), Work(0.06, 100, 2, 8, most_floors=2))
 
 
 def timed(loader: Iterable[common.Batch], step: Callable[[common.Batch], None]) -> tuple[float, float]:
@@ -27,41 +42,56 @@ def timed(loader: Iterable[common.Batch], step: Callable[[common.Batch], None]) 
     return whole / steps, (whole - inside) / steps
 
 
-def least(loader: Iterable[common.Batch]) -> Iterator[common.Batch]:
-    """What any profiler must do to time a loader and to know its shapes."""
-    notes, asked = [], time.perf_counter()
+def floor(loader: Iterable[common.Batch]) -> Iterator[common.Batch]:
+    """Appends the clock, the batch's shapes and four counters, and does nothing with them."""
+    notes = []
     for batch in loader:
-        notes.append((time.perf_counter() - asked, [(tensor.shape, tensor.dtype) for tensor in batch]))
+        counters = [metrics.counter_value(name) for name in COUNTERS]
+        notes.append((time.perf_counter(), [tensor.shape for tensor in batch], counters))
         yield batch
-        asked = time.perf_counter()
+
+
+def step_of(seconds: float, batches: list[common.Batch]) -> Callable[[common.Batch], None]:
+    """A network that is deep enough for a step to take about that long."""
+    depth = 1
+    while True:
+        step = common.training_step(32, depth)
+        timed(batches[:5], step)
+        taken = min(timed(batches[:20], step)[0] for _ in range(3))
+        if taken >= 0.9 * seconds:
+            return step
+        depth = max(depth + 1, int(depth * seconds / taken))
+
+
+def misses(work: Work) -> bool:
+    batches = [common.batch_of(32)] * work.block
+    step, few = step_of(work.step_seconds, batches), batches[: max(50, work.block // 4)]
+    steps, floors, costs = [], [], []
+    with common.quiet_profiler(log_fn=lambda metrics, at: None) as profiler:
+        timed(profiler.steps(batches * work.settling_blocks), step)
+        in_threads = common.our_threads_seconds()
+        for _ in range(work.rounds):
+            with profiler.paused():
+                whole, bare = timed(few, step)
+                floors.append(timed(floor(few), step)[1] - bare)
+            steps.append(whole)
+            costs.append(timed(profiler.steps(batches), step)[1] - bare)
+        in_threads = (common.our_threads_seconds() - in_threads) / (work.rounds * work.block)
+    usual, (least, least_margin), (cost, margin) = (
+        statistics.median(steps),
+        *map(common.median_and_margin, (floors, costs)),
+    )
+    share, ratio = (cost + in_threads) / usual, (cost + in_threads) / least
+    print(f"a bare step takes {usual * 1e3:.2f} ms; {work.rounds} rounds of {work.block} steps")
+    print(f"  the floor          {least * 1e6:4.0f} ± {least_margin * 1e6:.0f} µs")
+    print(f"  we, between steps  {cost * 1e6:4.0f} ± {margin * 1e6:.0f} µs")
+    print(f"  our threads        {in_threads * 1e6:4.0f} µs of CPU time")
+    print(f"  all in             {share:.1%} of a step, {ratio:.1f} times the floor", flush=True)
+    return share > work.most_share or ratio > work.most_floors
 
 
 def main() -> int:
-    batches = [common.batch_of(32)] * BLOCK
-    for depth in range(1, 30):
-        step = common.training_step(32, depth)
-        if [timed(batches[:200], step)[0] for _ in range(2)][-1] >= 0.9 * STEP_SECONDS:
-            break
-
-    pairs, floors = [], []
-    with common.quiet_profiler(log_fn=lambda metrics, at: None) as profiler:
-        timed(profiler.steps(batches * SETTLING_BLOCKS), step)
-        in_threads = common.our_threads_seconds()
-        for _ in range(PAIRS):
-            with profiler.paused():
-                bare = timed(batches, step)
-                floors.append(timed(least(batches[:200]), step)[1] - bare[1])
-            pairs.append((bare, timed(profiler.steps(batches), step)))
-        in_threads = (common.our_threads_seconds() - in_threads) / (PAIRS * BLOCK)
-    usual = statistics.median(bare[0] for bare, _ in pairs)
-    print(f"a bare step takes {usual * 1e3:.2f} ms; {PAIRS} pairs of {BLOCK} steps")
-    for name, column in (("whole steps differ by", 0), ("the time between steps by", 1)):
-        cost, margin = common.median_and_margin([profiled[column] - bare[column] for bare, profiled in pairs])
-        print(f"  {name:27}{cost * 1e6:4.0f} ± {margin * 1e6:.0f} µs, which is {cost / usual:.1%}")
-    print(f"  {'our threads use':27}{in_threads * 1e6:4.0f} µs of CPU time a step, which is {in_threads / usual:.1%}")
-    floor, margin = common.median_and_margin(floors)
-    print(f"  {'a clock and shapes alone':27}{floor * 1e6:4.0f} ± {margin * 1e6:.0f} µs, which is {floor / usual:.1%}")
-    return cost + in_threads > TARGET * STEP_SECONDS
+    return any([misses(work) for work in WORKS])  # noqa: C419
 
 
 if __name__ == "__main__":

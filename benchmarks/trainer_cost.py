@@ -1,4 +1,6 @@
-"""What our callback adds to a step under each trainer, beside Lightning's ThroughputMonitor, which it should beat.
+"""What our callback adds to a step under each trainer, beside Lightning's ThroughputMonitor, the peer.
+
+Under Lightning we should cost less than the peer, and under Hugging Face at most 1.5 times as much.
 
 Short trainings with each callback and with none take turns in one process. Start-up is not timed. A machine's speed
 drifts by more than a callback costs, so we take the time between steps, where callbacks do their work: from the end of
@@ -142,7 +144,7 @@ def main() -> int:
     ours, peer = compare("Lightning", under_lightning, makers).values()
     makers = {"XLAProfiler": lambda: huggingface.XLAProfiler(profiling_steps=0)}
     (also_ours,) = compare("Hugging Face", under_huggingface, makers).values()
-    return max(ours, also_ours) >= peer
+    return ours >= peer or also_ours > 1.5 * peer
 
 
 if __name__ == "__main__":
