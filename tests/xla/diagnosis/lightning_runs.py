@@ -4,19 +4,16 @@ import lightning.pytorch as pl
 import torch
 import torch.nn.functional as F
 import torch_xla
-import torchmetrics
 from torch_xla._internal import tpu
 
 
 class Module(pl.LightningModule):
-    def __init__(self, fault, remedy):
+    def __init__(self, fault):
         super().__init__()
-        self.fault, self.remedy = fault, remedy
+        self.fault = fault
         self.network = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Dropout(0.1), torch.nn.Linear(16, 4))
         self.register_buffer("history", torch.zeros(100))
         self.outputs = None
-        if fault == "metric":
-            self.mean = torchmetrics.MeanMetric(nan_strategy="disable" if remedy else "warn")
 
     def training_step(self, batch, index):
         scores = self.network(batch["features"].mean(1))
@@ -27,9 +24,7 @@ class Module(pl.LightningModule):
             torch.histc(scores.detach())  # fallback
         if self.fault == "index":
             self.history[self.global_step] = loss.detach()  # index
-        if self.fault == "metric":
-            self.mean.update(loss.detach())  # metric
-        self.log("loss", loss, prog_bar=self.fault == "bar" and not self.remedy)
+        self.log("loss", loss)
         return loss
 
     def validation_step(self, batch, index):
@@ -48,14 +43,12 @@ class Module(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
 
-def train(fault, remedy, make_profiler):
+def train(fault, make_profiler):
     tpu.num_available_devices = lambda: 1
     torch.manual_seed(0)
-    lengths = [5 + 3 * index if fault == "padding" else 4 for index in range(24)]
-    lengths = [-(-length // remedy) * remedy for length in lengths] if fault == "padding" and remedy else lengths
-    batches = [{"features": torch.randn(16, length, 8), "labels": torch.randint(0, 4, (16,))} for length in lengths]
+    batches = [{"features": torch.randn(16, 4, 8), "labels": torch.randint(0, 4, (16,))} for _ in range(24)]
     loader = torch.utils.data.DataLoader(batches, batch_size=None)
-    module, profiler = Module(fault, remedy), make_profiler("lightning")
+    module, profiler = Module(fault), make_profiler("lightning")
     trainer = pl.Trainer(
         accelerator="tpu",
         devices=1,

@@ -90,7 +90,9 @@ MASK_LAYERS = Advice(
     "then gets a gradient of zero, so momentum and weight decay still move it",
 )
 CHOOSE_ON_DEVICE = Advice(
-    "choose_on_device", 'pick them with torch.stack(candidates).index_select(0, torch.tensor(indexes).to("xla"))'
+    "choose_on_device",
+    'pick them with torch.stack(candidates).index_select(0, torch.tensor(indexes).to("xla")); as it is, '
+    "torch_xla may mistake one choice's graph for another's, and give wrong results",
 )
 NUMBERS_AS_TENSOR = Advice(
     "numbers_as_tensor", 'put those numbers in one tensor, torch.tensor(numbers).to("xla"), and compute with that'

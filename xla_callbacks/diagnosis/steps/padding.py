@@ -73,6 +73,9 @@ def best_multiple(varying: list[Variation], most_shapes: int = FEW_SHAPES, limit
             shapes = math.prod(_steps_between(variation.sizes, multiple) for variation in varying)
         if shapes <= most_shapes:
             break
+    if shapes == 1:  # one length need not be a power of two, which may be twice the longest
+        multiple = min(multiple, _round_up(longest, max(_MULTIPLES[0], multiple // 8)))
+        fraction = _effect(varying, functools.partial(_round_up, multiple=multiple))[1]
     return Padding(shapes, fraction, multiple=multiple)
 
 

@@ -1,0 +1,33 @@
+"""The cures for variables that slow a run."""
+
+from tests.slow.advice.cases import Case, each_of, follow
+from xla_callbacks.diagnosis.advice import environment as advice
+
+FILES = "import glob\nothers['files'] = len(glob.glob('written*'))"
+
+
+def variable(name, entry, setting, undoing):
+    fault = {"steps": f"import os\n{setting}\nSTEPS = 3", "end": FILES}
+    return Case(name, entry, fault, {"steps": f"import os\n{setting}\n{undoing}\nSTEPS = 3"}, counter="files")
+
+
+CASES = [
+    variable(
+        "debugging",
+        advice.UNSET_DEBUGGING,
+        "os.environ['XLA_SAVE_TENSORS_FILE'] = 'written'",
+        "del os.environ['`$target`']",
+    ),
+    variable(
+        "dump",
+        advice.REMOVE_DUMP_FLAG,
+        "os.environ['XLA_FLAGS'] += ' --xla_dump_to=written'",
+        "os.environ['`$target`'] = os.environ['$target'].replace(' `--xla_dump_to`=written', '')",
+    ),
+]
+
+
+@each_of(CASES)
+def test_nothing_more_is_written(case):
+    _, _, after = follow(case)
+    assert after["files"] == 0

@@ -1,0 +1,230 @@
+"""The cures for reads of the device, by the user's own lines and by torch, in a hand-written loop."""
+
+from tests.slow.advice.cases import Case, each_of, follow
+from xla_callbacks.diagnosis.advice import libraries
+from xla_callbacks.diagnosis.advice import reads as advice
+
+
+def line(name, entry, before, after, **slots):
+    return Case(name, entry, {"forward": before, **slots}, {"forward": after})
+
+
+def on_logging_steps(call):
+    return f"if step % 10 == 9:\n    `xm.add_step_closure`(lambda value: {call}, args=(loss.detach(),))"
+
+
+KEEP = "losses.append(loss.detach())"
+SCALED = {"backward": "scaler.scale(loss).backward()", "update": "scaler.step(optimizer)\nscaler.update()"}
+CLIP = "torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5, {})\noptimizer.step()"
+NORMAL = "y = torch.distributions.Normal(x, 2.0{}).log_prob(inputs)"
+ENCODER = {
+    "model": "layer = torch.nn.TransformerEncoderLayer(4, 1, 4, dropout=0, batch_first=True)\n"
+    'model = torch.nn.TransformerEncoder(layer, 1).to("xla")',
+    "setup": 'mask = torch.nn.Transformer.generate_square_subsequent_mask(2).to("xla")',
+    "model_call": "x = model(inputs.view(6, 2, 4), mask=mask).flatten(1)",
+}
+AVERAGE = {"update": "optimizer.step()\naverage.lerp_(model.weight.detach().to(average.device), 0.1)"}
+PLATEAU = "scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)"
+ADAM = "optimizer = torch.optim.Adam(model.parameters(), {})"
+STEP_COUNT_ON_DEVICE = (
+    "for weight in model.parameters():\n"
+    "    zeros = {name: torch.zeros_like(weight) for name in ('exp_avg', 'exp_avg_sq')}\n"
+    "    optimizer.state[weight] = {'step': torch.zeros(1).to('xla')[0], **zeros}"
+)
+ACCURACY = "import torchmetrics\nmetric = torchmetrics.Accuracy('binary'{}).to('xla')"
+WRITER = "from torch.utils.tensorboard import SummaryWriter\nwriter = SummaryWriter('logs')"
+LARGE = {"model": 'model = torch.nn.Sequential(torch.nn.Linear(8, 1024), torch.nn.Linear(1024, 1024)).to("xla")'}
+
+CASES = [
+    Case(
+        "item",
+        advice.READ_LATER,
+        {"setup": "total = 0", "keep": f"{KEEP}\ntotal += loss.item()", "end": "metrics.append(total)"},
+        {"keep": f"{KEEP}\nvalue = loss\n`total += value.detach()`\n{on_logging_steps('print(value)')}"},
+    ),
+    line(
+        "branch",
+        advice.DECIDE_ON_DEVICE,
+        "y = x / 2\nif x.mean() > 0:\n    y = x",
+        "condition, a, b = x.mean() > 0, x, x / 2\ny = `torch.where(condition, a, b)`",
+    ),
+    line(
+        "min",
+        advice.CLAMP_ON_DEVICE,
+        "y = min(x.std(), 0.6) + x",
+        "z, x, limit = x, x.std(), 0.6\ny = `x.clamp(max=limit)` + z",
+    ),
+    line(
+        "max",
+        advice.CLAMP_ON_DEVICE,
+        "y = max(x.std(), 0.6) + x",
+        "z, x, limit = x, x.std(), 0.6\ny = `x.clamp(min=limit)` + z",
+    ),
+    line(
+        "one_hot",
+        advice.GIVE_NUM_CLASSES,
+        "y = x * F.one_hot(labels)",
+        "y = x * F.one_hot(labels, `num_classes`=8)",
+        setup="for _, labels in loader + held_out:\n    labels[0] = 7",
+    ),
+    line(
+        "alpha",
+        advice.NUMBER_AS_OPERAND,
+        "scale = inputs.std()\ny = x.add_(inputs, alpha=scale)",
+        "y, scale = inputs, inputs.std()\ny = `x.add_(y * scale)`",
+    ),
+    line(
+        "full",
+        advice.FILL_FROM_TENSOR,
+        "value = inputs.std()\ny = x * torch.full((8,), value, device=device)",
+        "value, shape = inputs.std(), (8,)\ny = x * `value.expand(shape).clone()`",
+    ),
+    line(
+        "tensor_of_tensors",
+        advice.STACK_TENSORS,
+        "values = [x.std(), x.mean()]\ny = x * torch.tensor(values).sum()",
+        "values = [x.std(), x.mean()]\ny = x * `torch.stack(values).detach()`.sum()",
+    ),
+    Case(
+        "beta",
+        advice.NUMBER_FROM_HOST,
+        {"setup": 'beta = torch.tensor(2.0).to("xla")', "forward": "y = F.softplus(x, beta=beta)"},
+        {"setup": "`beta` = 2.0"},
+    ),
+    line(
+        "size",
+        advice.SIZE_FROM_HOST,
+        "count = labels.clamp(4, 5).max()\ny = x * torch.arange(count, device=device).sum() / 9",
+        "count, turns = labels.clamp(4, 5).max(), torch.arange(5, device=device)\n"
+        "y = x * (turns * (turns < count)).sum() / 9",
+    ),
+    Case(
+        "average_of_weights",
+        advice.KEEP_ON_DEVICE,
+        AVERAGE
+        | {
+            "model": 'model = torch.nn.Linear(8, 64).to("xla")',
+            "setup": "average = torch.zeros(64, 8)",
+            "end": "metrics.append(average.sum())",
+        },
+        {"setup": 'average = torch.zeros(64, 8).to("xla")'},
+    ),
+    Case(
+        "closure",
+        advice.CLOSURE_LESS_OFTEN,
+        {"keep": f"{KEEP}\nxm.add_step_closure(lambda value: value.item(), args=(loss,))"},
+        {"keep": f"{KEEP}\nif step % 10 == 9:\n    xm.add_step_closure(lambda value: value.item(), args=(loss,))"},
+    ),
+    Case(
+        "wait",
+        advice.REMOVE_WAIT,
+        LARGE
+        | {
+            "steps": "STEPS = 24",
+            "optimizer": "optimizer = torch.optim.SGD(model.parameters(), lr=1e-5)",
+            "barrier": "torch_xla.sync()\nxm.wait_device_ops()",
+        },
+        {"barrier": "torch_xla.sync()"},
+        counter=None,
+    ),
+    Case(
+        "two_reads",
+        advice.FIX_ALL_READS,
+        {"keep": f"{KEEP}\nloss.item()", "update": CLIP.format("error_if_nonfinite=True")},
+        {"keep": KEEP, "update": CLIP.format("error_if_nonfinite=False")},
+    ),
+    Case(
+        "scaler",
+        libraries.GRAD_SCALER,
+        SCALED | {"setup": 'scaler = torch.amp.GradScaler("xla")'},
+        {"setup": 'scaler = torch.amp.GradScaler("xla", `enabled=False`)'},
+    ),
+    Case(
+        "clipping",
+        libraries.GRAD_CLIPPING,
+        {"update": CLIP.format("error_if_nonfinite=True")},
+        {"update": CLIP.format("`error_if_nonfinite=False`")},
+    ),
+    line(
+        "distribution", libraries.DISTRIBUTION_VALIDATION, NORMAL.format(""), NORMAL.format(", `validate_args=False`")
+    ),
+    Case(
+        "all_distributions",
+        libraries.DISTRIBUTION_VALIDATION,
+        {"forward": NORMAL.format("")},
+        {"setup": "`torch.distributions.Distribution.set_default_validate_args(False)`"},
+    ),
+    Case(
+        "causal_mask",
+        libraries.CAUSAL_MASK_CHECK,
+        ENCODER,
+        {"model_call": "x = model(inputs.view(6, 2, 4), mask=mask, `is_causal=True`).flatten(1)"},
+    ),
+    Case(
+        "rate_on_the_device",
+        libraries.OPTIMIZER,
+        {"optimizer": 'optimizer = torch.optim.SGD(model.parameters(), lr=torch.tensor(0.1).to("xla"))'},
+        {"optimizer": "optimizer = torch.optim.SGD(model.parameters(), `lr`=0.1)"},
+    ),
+    Case(
+        "step_count_on_the_device",
+        libraries.OPTIMIZER,
+        {"optimizer": ADAM.format(""), "setup": STEP_COUNT_ON_DEVICE},
+        {"optimizer": ADAM.format("`capturable=True`")},
+    ),
+    Case(
+        "adafactor",
+        libraries.OPTIMIZER,
+        {"optimizer": "import transformers\noptimizer = transformers.optimization.Adafactor(model.parameters())"},
+        {"optimizer": "optimizer = torch.optim.`AdamW`(model.parameters())"},
+        changes="changes the training",
+    ),
+    Case(
+        "plateau",
+        libraries.PLATEAU_SCHEDULER,
+        {"setup": PLATEAU, "update": "optimizer.step()\nscheduler.step(loss.detach())"},
+        {"update": "optimizer.step()", "end": "scheduler.step(torch.stack(losses).mean())"},
+        changes="changes the schedule",
+    ),
+    Case(
+        "accuracy",
+        libraries.TORCHMETRICS,
+        {
+            "setup": ACCURACY.format(""),
+            "forward": "y = x\nmetric(x[:, 0].detach(), labels % 2)",
+            "end": "metrics.append(metric.compute())",
+        },
+        {
+            "setup": ACCURACY.format(", `validate_args=False`"),
+            "forward": "y = x\nmetric.update(x[:, 0].detach(), labels % 2)",
+        },
+    ),
+    Case(
+        "metric_of_all_batches",
+        libraries.TORCHMETRICS_GRAPHS,
+        {
+            "setup": "import torchmetrics\nmetric = torchmetrics.CosineSimilarity('mean').to('xla')",
+            "forward": "y = x\nmetric.update(x.detach(), inputs)\nothers['so_far'] = metric.compute()",
+            "end": "others.clear()\nmetrics.append(metric.compute())",
+        },
+        {"forward": "y = x\nmetric.update(x.detach(), inputs)"},
+    ),
+    Case(
+        "progress_bar",
+        libraries.PROGRESS_BAR,
+        {"setup": "import tqdm\nbar = tqdm.tqdm()", "keep": f"{KEEP}\nbar.set_postfix(loss=loss.detach())"},
+        {"keep": f"{KEEP}\n{on_logging_steps('bar.set_postfix(loss=value)')}"},
+    ),
+    Case(
+        "logger",
+        libraries.LOGGER,
+        {"setup": WRITER, "keep": f"{KEEP}\nwriter.add_scalar('loss', loss, step)"},
+        {"keep": f"{KEEP}\n" + on_logging_steps("writer.add_scalar('loss', value, step)")},
+    ),
+]
+
+
+@each_of(CASES)
+def test_the_reads_stop(case):
+    _, _, after = follow(case)
+    assert after["fallbacks"] == 0

@@ -1,0 +1,108 @@
+"""Which library is behind a read or a fallback, and the cure that fits the run's settings."""
+
+import re
+
+import pytest
+
+from tests.unit.simulation import EVAL, TRAIN, Job
+from xla_callbacks.diagnosis.steps import libraries
+from xla_callbacks.probes.observations import Moment, Observation, note
+from xla_callbacks.probes.stacks import Call
+from xla_callbacks.schema.names import Mode
+
+LOGGING = ("transformers.trainer", "_maybe_log_save_evaluate")
+GENERATE = ("transformers.generation.utils", "generate")
+METRIC = "torchmetrics.functional.classification.stat_scores"
+
+
+def stack(*calls):
+    """Innermost first, below a line of the user's."""
+    inside = [Call(module, function, f"/env/site-packages/{module}.py", 1) for module, function in calls]
+    return (*inside, Call("__main__", "<module>", "train.py", 9))
+
+
+def behaviour(*calls):
+    return libraries.recognise(libraries.READS, stack(*calls))
+
+
+def actions(remedies):
+    return [remedy.action for remedy in remedies]
+
+
+@pytest.mark.parametrize(
+    ("calls", "action"),
+    [
+        ([("trl.trainer.sft_trainer", "compute_loss")], "trl_token_metrics"),
+        ([("trl.trainer.dpo_trainer", "compute_loss")], "trl_trainer"),
+        ([("transformers.masking_utils", "_ignore_causal_mask_sdpa"), GENERATE], "generate"),
+        ([("transformers.masking_utils", "create_recurrent_attention_mask")], "no_known_setting"),
+        ([("transformers.modeling_attn_mask_utils", "_prepare_4d_attention_mask_for_sdpa")], "attention_mask_check"),
+        ([(METRIC, "_binary_stat_scores_tensor_validation")], "torchmetrics"),
+        ([(METRIC, "_binary_stat_scores_update")], "no_known_setting"),
+        ([("torch.optim.swa_utils", "update_parameters")], "no_known_setting"),
+    ],
+)
+def test_a_setting_is_only_named_where_it_stops_that_read(calls, action):
+    assert actions(behaviour(*calls).remedies(Job().evidence[TRAIN])) == [action]
+
+
+def test_the_token_count_is_not_to_be_turned_off_twice():
+    known = behaviour(("transformers.trainer", "_inner_training_loop"))
+    for setting, action in [("all", "token_count"), ("no", "no_known_setting")]:
+        evidence = Job(settings={"include_num_input_tokens_seen": setting}).evidence[TRAIN]
+        assert actions(known.remedies(evidence)) == [action]
+
+
+def test_only_the_trainers_own_generation_is_cured_by_its_settings():
+    evidence = Job(settings={"predict_with_generate": True}).evidence
+    assert actions(behaviour(GENERATE).remedies(evidence[EVAL])) == ["evaluate_without_generate"]
+    assert actions(behaviour(GENERATE).remedies(evidence[TRAIN])) == ["generate"]
+
+
+def test_sharded_outputs_are_not_sent_to_the_host():
+    known = libraries.recognise(libraries.CHANGES, stack(("transformers.trainer_pt_utils", "nested_concat")))
+    evidence = Job().evidence[EVAL]
+    assert actions(known.remedies(evidence)) == ["outputs_to_host"]
+    evidence.setup.topology = type(evidence.setup.topology)(mode=Mode.SPMD)
+    assert actions(known.remedies(evidence)) == ["outputs_apart"]
+
+
+def test_what_happens_in_an_evaluation_is_not_the_trainers_logging():
+    assert behaviour(LOGGING).is_expected
+    assert behaviour(("some_model", "forward"), ("transformers.trainer", "evaluate"), LOGGING) is None
+
+
+def test_the_reads_that_predict_returns_are_expected():
+    assert behaviour(("lightning.pytorch.loops.prediction_loop", "_predict_step")).is_expected
+
+
+@pytest.mark.parametrize(
+    ("call", "topic", "action"),
+    [
+        (("tqdm.std", "set_postfix"), "progress_bar", "progress_bar"),
+        (("timm.layers", "forward"), "", "no_known_setting"),
+    ],
+)
+def test_a_read_in_a_library_goes_by_its_topic(call, topic, action):
+    job = Job().steps(30, read=True).finish()
+    note(job.evidence[TRAIN].observations.reads, Observation(stack(call), moment=Moment.MID_STEP))
+    assert [(found.topic, actions(found.remedies)) for found in job.alarms()] == [(topic, [action])]
+    assert all(re.fullmatch("[a-z_]+", each.topic) for each in libraries.READS)
+
+
+@pytest.mark.parametrize(
+    ("op", "calls", "expected"),
+    [
+        ("aten::median.dim_values", [], ["median_by_sorting"]),
+        ("aten::nanmedian", [], ["no_known_replacement"]),
+        ("aten::unique_dim", [], ["no_known_replacement"]),
+        ("aten::_ctc_loss_backward", [], ["no_known_replacement"]),
+        ("aten::huber_loss", [("torch.nn.functional", "huber_loss")], ["huber_by_smooth_l1"]),
+        ("aten::_unique2", [(METRIC, "_binary_stat_scores_tensor_validation")], ["torchmetrics"]),
+        ("aten::nonzero", [("timm.layers", "forward")], ["mask_in_place_of_selection", "inside_a_library"]),
+    ],
+)
+def test_a_fallback_gets_the_cure_of_its_op_or_of_its_library(op, calls, expected):
+    job = Job().steps(30, op=op).finish()
+    note(job.evidence[TRAIN].observations.host_ops, Observation(stack(*calls), op=op))
+    assert [actions(found.remedies) for found in job.alarms()] == [expected]
