@@ -195,7 +195,8 @@ def _evaluation_rules(trainer: Any, loader: Any, loss_only: bool, step: Method) 
 def _own_code(trainer: Any, phase: Phase) -> Any:
     """The user's function that a batch goes through, if there is one."""
     for name in _METHODS[phase]:
-        method = inspect.unwrap(vars(trainer).get(name) or getattr(type(trainer), name, None))
+        method = vars(trainer).get(name) or getattr(type(trainer), name, None)
+        method = method and inspect.unwrap(method)
         if method is not None and getattr(method, "__module__", None) not in _STOCK_TRAINERS:
             return getattr(method, "__func__", method)
     return trainer.compute_loss_func

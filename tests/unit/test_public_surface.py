@@ -45,7 +45,14 @@ def words(text):
 
 
 def test_the_names():
-    assert xla_callbacks.__all__ == ["Profiler", "Thresholds", "add_arguments", "options_from", "scope", "static_shapes"]
+    assert xla_callbacks.__all__ == [
+        "Profiler",
+        "Thresholds",
+        "add_arguments",
+        "options_from",
+        "scope",
+        "static_shapes",
+    ]
     assert all(callable(getattr(xla_callbacks, name)) for name in xla_callbacks.__all__)
 
 

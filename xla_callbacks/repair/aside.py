@@ -67,7 +67,8 @@ def _answer(function: Callable[[], Any], pipe: int, seconds: float) -> None:
 
 
 def _read_until(pipe: int, deadline: float) -> bytes | None:
-    pieces, poll = [], select.poll()
+    pieces: list[bytes] = []
+    poll = select.poll()
     poll.register(pipe, select.POLLIN)
     while poll.poll(max(0.0, deadline - time.monotonic()) * 1000):
         if not (piece := os.read(pipe, 2**20)):

@@ -30,7 +30,7 @@ def reserve() -> None:
     import torch_xla.runtime as xr
 
     scratch, pid = tempfile.mkdtemp(prefix="xla-callbacks-cache-"), os.getpid()
-    atexit.register(lambda: os.getpid() == pid and shutil.rmtree(scratch, ignore_errors=True))
+    atexit.register(_remove, scratch, pid)
     link = os.path.join(scratch, "graphs")
     os.symlink(tempfile.mkdtemp(dir=scratch), link)
     try:
@@ -61,6 +61,11 @@ def turn_on(run_folder: str, rank: int) -> str | None:
     os.symlink(folder, new := f"{link}-{rank}")
     os.replace(new, link)
     return folder
+
+
+def _remove(scratch: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _is_ours_to_set() -> bool:

@@ -57,6 +57,7 @@ def plan_from(run: Summary | None) -> LengthPlan:
     inputs = cheapest_lengths(seen.inputs, per_shape * max(1, len(decoder)), per_position)
     decoder = cheapest_lengths(seen.decoder, per_shape * len(inputs), per_position)
     saved = (worked_on - positions(seen.inputs, inputs) - positions(seen.decoder, decoder)) * per_position
-    if repairs and repairs.cache and saved <= per_shape * len(inputs) * max(1, len(decoder)):
+    can_load = (run.topology.device_kind or "").lower() != "cpu"  # that backend writes graphs, but cannot read them
+    if repairs and repairs.cache and can_load and saved <= per_shape * len(inputs) * max(1, len(decoder)):
         return LengthPlan(repairs.plan.inputs, repairs.plan.decoder, per_shape)  # their graphs are in the cache
     return LengthPlan(inputs, decoder, per_shape)
