@@ -34,6 +34,7 @@ _OVERLAP = "the time that host and device could have overlapped"
 _ON_A_CPU = "; a CPU gains that only with cores to spare"
 _BULK_BYTES = 1024  # in one read: more than a figure for a log
 _MOST_REMEDIES = 3
+_COLLECTS = "Trainer.evaluation_loop"  # the repair has it read each batch's results, which saves a graph a batch
 
 
 def find(evidence: Evidence) -> list[Finding]:
@@ -144,6 +145,8 @@ def _matters(evidence: Evidence, known: LibraryBehaviour | None, main: Observati
         return False
     if main.moment is Moment.MID_STEP:
         return True
+    if evidence.setup.settings.get("xla_repair") and (stacks.library_function(main.stack) or "").endswith(_COLLECTS):
+        return False
     is_costly = lost >= limits.bound_fraction * reads.totals.seconds and lost >= limits.tiny_step_seconds * reads.steps
     nearly_always = reads.within(10, reads.indexes[-1]) > min(5, evidence.steps / 2)
     return is_costly or (main.moment is Moment.AFTER_BARRIER and nearly_always)
