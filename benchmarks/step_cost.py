@@ -30,16 +30,22 @@ class Work(NamedTuple):
 WORKS = (Work(0.003, 1000, 6, 12, most_floors=3, most_share=0.01), Work(0.06, 100, 2, 8, most_floors=2))
 
 
-def timed(loader: Iterable[common.Batch], step: Callable[[common.Batch], None]) -> tuple[float, float]:
-    """Seconds per step, and those of them outside the step."""
-    steps, inside, began = 0, 0.0, time.perf_counter()
+class Timing(NamedTuple):
+    """Seconds for each step."""
+
+    whole: float
+    mean_gap: float  # between two steps
+    usual_gap: float  # the median, which holds no review
+
+
+def timed(loader: Iterable[common.Batch], step: Callable[[common.Batch], None]) -> Timing:
+    gaps, left = [], (began := time.perf_counter())
     for batch in loader:
-        entered = time.perf_counter()
+        gaps.append(time.perf_counter() - left)
         step(batch)
-        inside += time.perf_counter() - entered
-        steps += 1
-    whole = time.perf_counter() - began
-    return whole / steps, (whole - inside) / steps
+        left = time.perf_counter()
+    ended = time.perf_counter()
+    return Timing((ended - began) / len(gaps), (sum(gaps) + ended - left) / len(gaps), statistics.median(gaps))
 
 
 def floor(loader: Iterable[common.Batch]) -> Iterator[common.Batch]:
@@ -57,7 +63,7 @@ def step_of(seconds: float, batches: list[common.Batch]) -> Callable[[common.Bat
     while True:
         step = common.training_step(32, depth)
         timed(batches[:5], step)
-        taken = min(timed(batches[:20], step)[0] for _ in range(3))
+        taken = min(timed(batches[:20], step).whole for _ in range(3))
         if taken >= 0.9 * seconds:
             return step
         depth = max(depth + 1, int(depth * seconds / taken))
@@ -66,16 +72,18 @@ def step_of(seconds: float, batches: list[common.Batch]) -> Callable[[common.Bat
 def misses(work: Work) -> bool:
     batches = [common.batch_of(32)] * work.block
     step, few = step_of(work.step_seconds, batches), batches[: max(50, work.block // 4)]
-    steps, floors, costs = [], [], []
+    steps, floors, costs, recording = [], [], [], []
     with common.quiet_profiler(log_fn=lambda metrics, at: None) as profiler:
         timed(profiler.steps(batches * work.settling_blocks), step)
         in_threads = common.our_threads_seconds()
         for _ in range(work.rounds):
             with profiler.paused():
-                whole, bare = timed(few, step)
-                floors.append(timed(floor(few), step)[1] - bare)
-            steps.append(whole)
-            costs.append(timed(profiler.steps(batches), step)[1] - bare)
+                bare = timed(few, step)
+                floors.append(timed(floor(few), step).mean_gap - bare.mean_gap)
+            profiled = timed(profiler.steps(batches), step)
+            steps.append(bare.whole)
+            costs.append(profiled.mean_gap - bare.mean_gap)
+            recording.append(profiled.usual_gap - bare.usual_gap)
         in_threads = (common.our_threads_seconds() - in_threads) / (work.rounds * work.block)
     usual, (least, least_margin), (cost, margin) = (
         statistics.median(steps),
@@ -85,6 +93,7 @@ def misses(work: Work) -> bool:
     print(f"a bare step takes {usual * 1e3:.2f} ms; {work.rounds} rounds of {work.block} steps")
     print(f"  the floor          {least * 1e6:4.0f} ± {least_margin * 1e6:.0f} µs")
     print(f"  we, between steps  {cost * 1e6:4.0f} ± {margin * 1e6:.0f} µs")
+    print(f"    recording alone  {statistics.median(recording) * 1e6:4.0f} µs; the rest is reviews")
     print(f"  our threads        {in_threads * 1e6:4.0f} µs of CPU time")
     print(f"  all in             {share:.1%} of a step, {ratio:.1f} times the floor", flush=True)
     return share > work.most_share or ratio > work.most_floors
