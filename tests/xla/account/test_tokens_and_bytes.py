@@ -36,6 +36,30 @@ def test_padding_and_adam_match_a_hand_count_and_change_nothing(front_end, optio
     assert summary["memory"]["largest_tensors"][0]["name"].endswith("embed.weight")
 
 
+def translation():
+    """The model's own word tells a decoder's labels from a causal model's, which have the same shape."""
+    import types
+
+    import torch
+    import torch_xla
+
+    from xla_callbacks import Profiler
+
+    model = torch.nn.Embedding(8, 2).to("xla")
+    model.config = types.SimpleNamespace(is_encoder_decoder=True)
+    batch = {"input_ids": torch.tensor([[1, 2, 3, 4]]), "labels": torch.tensor([[5, -100, -100, -100]])}
+    with Profiler(**jobs.QUIET) as profiler:
+        for each in profiler.steps([batch] * 3):
+            model(each["input_ids"].to("xla")).sum().backward()
+            torch_xla.sync()
+    return profiler.summary()
+
+
+def test_the_labels_of_an_encoder_decoder_are_its_decoders_tokens():
+    summary = fresh(translation).value
+    assert (summary["tokens"], summary["decoder_tokens"], summary["decoder_padding_fraction"]) == (12, 12, 0.75)
+
+
 def lora():
     import torch
     import torch_xla
