@@ -49,7 +49,7 @@ T5 = {
     "classes": "Trainer, Arguments = transformers.Seq2SeqTrainer, transformers.Seq2SeqTrainingArguments",
 }
 GENERATES = "predict_with_generate=True, generation_max_length={}"
-LONG_GENERATION = T5 | {"steps": "STEPS = 2", "held_out": "held_out = rows * 2"} | option(GENERATES.format(7))
+LONG_GENERATION = T5 | {"steps": "STEPS = 2", "held_out": "held_out = rows"} | option(GENERATES.format(7))
 MANY_OUTPUTS = {"steps": "STEPS = 3", "held_out": "held_out = rows * 4"}
 NOT_INSTALLED = (
     "import accelerate\n"
@@ -211,7 +211,7 @@ CASES = [
             "assert 'eval_metric' in trainer.evaluate(rows[:2], max_length=2)"
         },
         changes="the loss as the only metric",
-        leaves=("host_sync",),  # T5's check of its mask
+        leaves=("host_sync", "recompilation"),  # T5's check of its mask, and the last evaluation
     ),
     huggingface(
         "trl_metrics",
