@@ -14,7 +14,7 @@ from xla_callbacks.integrations.lightning.context import context_of
 from xla_callbacks.repair import loaders, models, padding
 from xla_callbacks.repair.arrays import fields_of
 from xla_callbacks.repair.batches import BatchNote
-from xla_callbacks.repair.rules import Obstacle, PaddingRules
+from xla_callbacks.repair.rules import LENGTHS, Obstacle, PaddingRules
 from xla_callbacks.repair.run import RunRepairs
 from xla_callbacks.repair.trial import UserStep, tried
 from xla_callbacks.schema.names import Phase
@@ -39,6 +39,10 @@ class LightningRepairs:
         loader, stage = process_dataloader(loader), _stage(trainer)
         if stage not in self._rules:
             self._rules[stage] = self.run.decided(lambda: _rules(trainer, loader, stage))
+        elif stage != "train" and "dataloader_idx" in _step_parameters(trainer.lightning_module, stage):
+            # Only the first was tried, and the step may treat the others differently.
+            self.run.notices.obstacle(LENGTHS, Obstacle(None, f"{stage}_step has several loaders"))
+            return loader
         rules, samples = self._rules[stage]
         if stage == "train":
             rules = replace(rules, batch_size=rules.batch_size and loaders.size_to_fill(loader))
@@ -61,10 +65,17 @@ def _stage(trainer: Any) -> str:
     )
 
 
+def _step_name(stage: str) -> str:
+    return "training_step" if stage == "train" else f"{stage}_step"
+
+
+def _step_parameters(module: Any, stage: str) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(getattr(module, _step_name(stage))).parameters
+
+
 def _rules(trainer: Any, loader: Any, stage: str) -> tuple[PaddingRules, list[Any]]:
-    module, name = trainer.lightning_module, "training_step" if stage == "train" else f"{stage}_step"
-    function = getattr(type(module), name)
-    parameters = inspect.signature(function).parameters
+    module, name = trainer.lightning_module, _step_name(stage)
+    function, parameters = getattr(type(module), name), _step_parameters(module, stage)
     if "dataloader_iter" in parameters:
         raise Obstacle(None, f"{name} fetches its own batches")
     if stage == "train" and not module.automatic_optimization:
