@@ -15,7 +15,9 @@ from xla_callbacks.schema.trace import TraceAnalysis
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    what = "run folders, traces, or a log that ran out of memory; local or by fsspec URL. Several make one merged report"
+    what = (
+        "run folders, traces, or a log that ran out of memory; local or by fsspec URL. Several make one merged report"
+    )
     parser.add_argument("paths", nargs="+", metavar="PATH", help=what)
     parser.add_argument("--json", action="store_true", help="print the document as JSON, and nothing else, on stdout")
     parser.add_argument("--html", metavar="FILE", help="also write the report as one self-contained page")

@@ -101,11 +101,11 @@ def _causes(findings: list[Finding], now: int, silenced: Sequence[str]) -> list[
             kept = [finding for finding in kept if not _explains(cause, finding, now)]
     heard = _without_silenced(kept, silenced)
     compiles = next((finding for finding in kept if finding.kind is Kind.RECOMPILATION and not finding.topic), None)
-    cause = compiles and next((finding for finding in heard if _changes_the_graph(finding, compiles, now)), None)
-    if compiles is None or cause is None or (cause.kind is Kind.HOST_SYNC and compiles not in heard):
+    culprit = compiles and next((finding for finding in heard if _changes_the_graph(finding, compiles, now)), None)
+    if compiles is None or culprit is None or (culprit.kind is Kind.HOST_SYNC and compiles not in heard):
         return kept
-    both = _with_compiles(cause, compiles) if cause.kind is Kind.CPU_FALLBACK else _with_read(compiles, cause)
-    return [both if each is compiles else each for each in kept if each.identity != cause.identity]
+    both = _with_compiles(culprit, compiles) if culprit.kind is Kind.CPU_FALLBACK else _with_read(compiles, culprit)
+    return [both if each is compiles else each for each in kept if each.identity != culprit.identity]
 
 
 def _explains(cause: Finding, symptom: Finding, now: int) -> bool:

@@ -11,6 +11,7 @@ from xla_callbacks.probes.stacks import Call
 _MOST_LINES = 12  # of one statement
 _READING_METHODS = frozenset(["item", "tolist", "numpy", "cpu", "format"])
 _READING_FUNCTIONS = frozenset(["float", "int", "bool", "print", "str", "repr", "format"])
+_MATH_THAT_TORCH_HAS = frozenset(f"math.{name}" for name in ("sqrt", "exp", "log", "log2", "pow", "cos", "sin", "tanh"))
 _NUMBER_KEYWORDS = frozenset(["alpha", "beta", "value", "fill_value", "scale", "p", "eps", "mean", "std", "lr"])
 _TAKE_A_NUMBER = frozenset(["full", "full_like", "new_full", "fill_", "masked_fill", "masked_fill_", "tensor"])
 _TAKE_A_SIZE = frozenset(
@@ -23,6 +24,7 @@ class ReadStyle(Enum):
     ASKED_FOR = auto()  # as by `.item()`; also whatever cannot be told
     BRANCH = auto()
     MIN_OR_MAX = auto()  # Python's own
+    MATH = auto()  # a function of the `math` module
     MISSING_CLASSES = auto()  # `one_hot` looks for the largest label
     NUMBER = auto()  # a tensor where an op takes a number
     SIZE = auto()
@@ -52,6 +54,8 @@ def reading_at(call: Call) -> Reading:
             return Reading(ReadStyle.MISSING_CLASSES, "one_hot", "num_classes")
         if isinstance(node.func, ast.Name) and node.func.id in ("min", "max"):
             return Reading(ReadStyle.MIN_OR_MAX, node.func.id)
+        if not branches and ast.unparse(node.func) in _MATH_THAT_TORCH_HAS:
+            return Reading(ReadStyle.MATH, _name(node))
     if branches:
         return Reading(ReadStyle.BRANCH)
     for node in calls:

@@ -96,6 +96,8 @@ class LoopFollower:
             self._end_evaluation()
             self._training = self.plain = None
             ending = self._ending_of_batch() if with_a_batch else None
+            if ending is Ending.LAST_BATCH_OF_STEP and not loop.is_at_first_batch:
+                ending = Ending.ABANDONED_BATCH  # an iterator in a variable may be let go long after its last step
             self._exit = _Exit(self._events.reading(), ending, loop.is_at_first_batch)
             self._watch_between_loops()
 

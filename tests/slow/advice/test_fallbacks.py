@@ -19,6 +19,7 @@ def resize(name, call):
     return Case(name, advice.RESIZE_WITH_MATRICES, fault, cure)
 
 
+STRETCH = "resize = lambda x: F.interpolate(x, scale_factor=2)"
 BOUNDARIES = 'boundaries = torch.tensor([0, 3, 5]).to("xla")'
 ENCODER = (
     "layer = torch.nn.TransformerEncoderLayer(4, 2, 4, dropout=0, batch_first=True)\n"
@@ -60,6 +61,32 @@ CASES = [
     resize("bicubic", 'F.interpolate(x, size, mode="bicubic")'),
     resize("antialias", 'F.interpolate(x, size, mode="bilinear", antialias=True)'),
     resize("adaptive_pool", "F.adaptive_avg_pool2d(x, size)"),
+    Case(
+        "resize_in_one_dimension",
+        advice.RESIZE_WITH_A_MATRIX,
+        {"steps": "STEPS = 6", "setup": STRETCH, "forward": "y = resize(x[None])"},
+        {
+            "setup": f'{STRETCH}\nold = 8\nmatrix = `resize(torch.eye(old)[None])[0].to("xla")`',
+            "forward": "x = x[None]\ny = `x @ matrix`",
+        },
+    ),
+    Case(
+        "unfold",
+        advice.UNFOLD_BY_CONVOLUTION,
+        {"steps": "STEPS = 6", "forward": "y = F.unfold(x.view(1, 2, 6, 4), 2, padding=1, stride=2).cumsum(1)"},
+        {
+            "setup": 'c, k, stride, padding = 2, 2, 2, 1\n`kernel = torch.eye(c * k * k).view(-1, c, k, k).to("xla")`',
+            "forward": "x = x.view(1, 2, 6, 4)\n"
+            "y = `F.conv2d(x, kernel, stride=stride, padding=padding).flatten(2)`.cumsum(1)",
+        },
+    ),
+    op(
+        "weight_norm",
+        advice.WRITE_OUT_WEIGHT_NORM,
+        "y = x @ torch._weight_norm(model.weight, model.bias[:, None], 0)",
+        "v, g, dims = model.weight, model.bias[:, None], 1\n"
+        "y = x @ (`v * (g / v.square().sum(dims, keepdim=True).sqrt())`)",
+    ),
     op(
         "median",
         advice.MEDIAN_BY_SORTING,

@@ -32,6 +32,7 @@ STEP_COUNT_ON_DEVICE = (
     "    optimizer.state[weight] = {'step': torch.zeros(1).to('xla')[0], **zeros}"
 )
 ACCURACY = "import torchmetrics\nmetric = torchmetrics.Accuracy('binary'{}).to('xla')"
+PACKED = 'y = torch.nn.utils.rnn.pack_padded_sequence({}, lengths, batch_first=True).data.mean().to("xla") * x'
 WRITER = "from torch.utils.tensorboard import SummaryWriter\nwriter = SummaryWriter('logs')"
 LARGE = {"model": 'model = torch.nn.Sequential(torch.nn.Linear(8, 1024), torch.nn.Linear(1024, 1024)).to("xla")'}
 
@@ -41,6 +42,22 @@ CASES = [
         advice.READ_LATER,
         {"setup": "total = 0", "keep": f"{KEEP}\ntotal += loss.item()", "end": "metrics.append(total)"},
         {"keep": f"{KEEP}\nvalue = loss\n`total += value.detach()`\n{on_logging_steps('print(value)')}"},
+    ),
+    line(
+        "math",
+        advice.TORCH_IN_PLACE_OF_MATH,
+        "y = x / math.sqrt(x.detach().square().mean())",
+        "y = x / `torch.sqrt`(x.square().mean()).`detach()`",
+        setup="import math",
+    ),
+    Case(
+        "packed_sequences",
+        libraries.MASK_IN_PLACE_OF_PACKING,
+        {"setup": "lengths = torch.tensor([8, 7, 5, 5, 2, 1])", "forward": PACKED.format("inputs")},
+        {
+            "forward": 'steps = 8\n`mask = (torch.arange(steps) < lengths[:, None]).to("xla")`\ny = (inputs * mask).sum() / mask.sum() * x',
+        },
+        truth={"forward": PACKED.format("inputs.cpu()")},  # torch_xla packs the wrong elements
     ),
     line(
         "branch",

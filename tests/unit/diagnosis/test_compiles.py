@@ -104,3 +104,17 @@ def test_many_graphs_in_the_first_batches_are_found():
 def test_a_rate_in_tokens_is_not_set_against_one_in_samples():
     text = {"input_ids": Array(8, 128, dtype="int64")}
     assert Job().steps(60, trace=0.05, batch=text).steps(60, trace=0.02).finish().alarms() == []
+
+
+def test_micro_batches_in_a_new_order_are_a_new_shape():
+    job = Job()
+    for lengths in [(4, 8), (4, 8), *[(4, 8)] * 6, (8, 4)]:
+        job.recorder.batch(Array(8, lengths[0]))
+        job.step(batch=Array(8, lengths[1]), compile=1.0 * (lengths == (8, 4) or job.device.now == 0))
+    assert causes(job)["new_shape"] == (1, 9)
+
+
+@pytest.mark.parametrize(("trainer", "alarms"), [("huggingface", 0), ("loop", 1)])
+def test_a_read_in_an_evaluation_that_no_probe_has_placed_may_be_the_trainers(trainer, alarms):
+    job = Job(trainer=trainer).steps(10).pause(EVAL, batches=8, read=True).finish()
+    assert len(job.alarms()) == alarms

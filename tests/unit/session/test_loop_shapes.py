@@ -310,3 +310,14 @@ def test_the_exception_of_a_signals_handler_gets_through_our_guards(handler, ins
             assert profiler.summary()["faults"] == {}
     finally:
         signal.signal(signal.SIGUSR1, before)
+
+
+def test_an_iterator_that_is_let_go_late_ends_its_step_where_the_device_did():
+    def loop(script, profiler):
+        batches = iter(profiler.steps(Loader(script, 20, 4)))
+        for _ in range(10):
+            script.train(next(batches))
+        script.device.sleep(60)
+
+    summary = summary_of(loop)
+    assert summary["steps"] == 10 and summary["time"]["seconds"] == pytest.approx(1.0, abs=0.02)

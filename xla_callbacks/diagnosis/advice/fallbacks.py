@@ -29,6 +29,22 @@ RESIZE_WITH_MATRICES = Advice(
     'resize(torch.eye(old)[None, None], (new, old))[0, 0].to("xla") once, where resize is your own call, and then '
     "compute rows @ x @ columns.T",
 )
+RESIZE_WITH_A_MATRIX = Advice(
+    "resize_with_a_matrix",
+    'resize with a matrix, which gives the same result: make resize(torch.eye(old)[None])[0].to("xla") once, where '
+    "resize is your own call, and then compute x @ matrix",
+)
+UNFOLD_BY_CONVOLUTION = Advice(
+    "unfold_by_convolution",
+    "in place of unfold, for c channels and patches of k by k, make "
+    'kernel = torch.eye(c * k * k).view(-1, c, k, k).to("xla") once, '
+    "and then write F.conv2d(x, kernel, stride=stride, padding=padding).flatten(2)",
+)
+WRITE_OUT_WEIGHT_NORM = Advice(
+    "write_out_weight_norm",
+    "in place of weight_norm, keep g and v as parameters, and compute the weight in forward as "
+    "v * (g / v.square().sum(dims, keepdim=True).sqrt()), where dims are all but the one that it keeps",
+)
 MEDIAN_BY_SORTING = Advice(
     "median_by_sorting",
     "in place of median, write x.sort(dim).values.select(dim, (x.shape[dim] - 1) // 2), after x.flatten() for the "

@@ -134,3 +134,8 @@ BACKWARD = Advice(
 
 PROGRESS_BAR = Advice("progress_bar", "update its text only on logging steps, in xm.add_step_closure")
 LOGGER = Advice("logger", "log only every 20 steps or so, in xm.add_step_closure")
+MASK_IN_PLACE_OF_PACKING = Advice(
+    "mask_in_place_of_packing",
+    'leave the batch padded, and multiply the outputs by mask = (torch.arange(steps) < lengths[:, None]).to("xla"); '
+    "that changes the results only of a layer that reads backwards, and its last hidden state",
+)

@@ -20,6 +20,9 @@ CLAMP_ON_DEVICE = Advice(
         f"in place of Python's {it.target}(x, limit), write x.clamp({'max' if it.target == 'min' else 'min'}=limit)"
     ),
 )
+TORCH_IN_PLACE_OF_MATH = Advice(
+    "torch_in_place_of_math", "write torch.{target} in place of math.{target}, and detach() what must have no gradient"
+)
 GIVE_NUM_CLASSES = Advice("give_num_classes", "pass num_classes to one_hot")
 NUMBER_AS_OPERAND = Advice(
     "number_as_operand",

@@ -21,7 +21,8 @@ def _fit_the_tile(remedy: Remedy) -> str:
 
 
 _SEND_LESS = "send fewer and smaller tensors (uint8 images, not float32), and keep results on the device"
-_MORE_WORK = "give the device more work for each step (a larger batch), or spend less in Python with"
+_LARGER_BATCH = "give the device more work for each step (a larger batch)"
+_MORE_WORK = f"{_LARGER_BATCH}, or spend less in Python with"
 _SMALLER_BATCH = "lower the batch size and accumulate gradients, or recompute activations with"
 
 TRACE_THE_DEVICE = Advice(
@@ -31,7 +32,8 @@ TRACE_THE_DEVICE = Advice(
 )
 LOAD_IN_WORKERS = Advice(
     "trace_load_in_workers",
-    "raise the DataLoader's num_workers and prefetch_factor, and do heavy preprocessing ahead of the run",
+    "raise the DataLoader's num_workers and prefetch_factor, and do heavy preprocessing ahead of the run; an "
+    "IterableDataset must split its data among the workers",
 )
 COPY_IN_BACKGROUND = Advice(
     "trace_copy_in_background",
@@ -57,6 +59,9 @@ FEED_THE_DEVICE = Advice(
         torch=f"{_MORE_WORK} torch.compile",
         jax=f"{_MORE_WORK} jax.jit around the whole step",
     ),
+    lightning=_LARGER_BATCH,
+    huggingface=_LARGER_BATCH,
+    accelerate=_LARGER_BATCH,
 )
 READ_LESS = Advice(
     "trace_read_less",
@@ -65,7 +70,7 @@ READ_LESS = Advice(
 USE_BFLOAT16 = Advice(
     "trace_use_bfloat16",
     _autocast,
-    lightning='train in bfloat16 with Trainer(precision="bf16-true")',
+    lightning='train in bfloat16 with Trainer(precision="bf16-true"), which also rounds the weights',
     huggingface="train in bfloat16 with --bf16",
     accelerate='train in bfloat16 with Accelerator(mixed_precision="bf16")',
 )
@@ -86,7 +91,7 @@ MORE_WORK_PER_BYTE = Advice(
 HOLD_LESS = Advice(
     "trace_hold_less",
     _by_framework(
-        torch_xla=f"{_SMALLER_BATCH} torch_xla.utils.checkpoint.checkpoint",
+        torch_xla=f"{_SMALLER_BATCH} torch_xla.utils.checkpoint.checkpoint; each micro-batch needs its own barrier",
         torch=f"{_SMALLER_BATCH} torch.utils.checkpoint.checkpoint",
         jax=f"{_SMALLER_BATCH} jax.checkpoint",
     ),
@@ -100,5 +105,6 @@ TRACE_LATER = Advice(
 )
 KEEP_SHAPES = Advice(
     "trace_keep_shapes",
-    "keep every shape the same from step to step: pad batches to a few fixed lengths, and use drop_last",
+    "keep every shape the same from step to step: pad batches to a few fixed lengths, and give the training loader "
+    "alone drop_last=True",
 )

@@ -13,6 +13,7 @@ START_UP_STEPS = 2
 _OF_PAUSES = {Pause.EVALUATION: CompileCause.EVALUATION, Pause.SAVING: CompileCause.SAVING}
 _MOST_STEPS_OF_AN_EVENT = 4  # the same event again finds its graphs compiled, so later compiles have another cause
 _SHAPES_TO_JUDGE_BY = 32
+_MOST_MIXES = 10_000
 
 
 class CompileCauses:
@@ -25,6 +26,7 @@ class CompileCauses:
         self._shape_event: tuple[int, CompileCause] = (-2, CompileCause.UNKNOWN)
         self._other_event: tuple[int, CompileCause] = (-2, CompileCause.UNKNOWN)
         self._last_read = (-2, 0)  # that step, and its number of reads
+        self._mixes: set[int] = set()  # of the batch shapes in the steps that compiled, as hashes
         self._steps_blamed = dict.fromkeys(CompileCause, 0)
 
     def note_new_shape(self, step: Step, batch: BatchShape, known: Counter[tuple[Array, ...]]) -> None:
@@ -48,6 +50,11 @@ class CompileCauses:
         if reads:
             self._last_read = number, reads
         if step.totals.compiles:
+            mix = hash(tuple(batch.arrays for batch in step.batches))
+            if mix not in self._mixes and len(self._mixes) < _MOST_MIXES:
+                self._mixes.add(mix)
+                if len(step.batches) > 1 and self._shape_event[0] != number:  # micro-batches in a new order
+                    self._shape_event = number, CompileCause.NEW_SHAPE
             cause = self._cause(step, is_first_launch=is_first_launch and not self.found)
             self._steps_blamed[cause] += 1
             self._add(cause, step.totals, step.trainer_step if step.phase is Phase.TRAIN else None)

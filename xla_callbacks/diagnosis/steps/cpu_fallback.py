@@ -22,6 +22,9 @@ _CHANGING_SHAPE: dict[str, Advice | None] = {
 _CURES = _CHANGING_SHAPE | {
     "glu": advice.WRITE_OUT_GLU,
     "upsample_.*2d(_aa)?|adaptive_avg_pool2d": advice.RESIZE_WITH_MATRICES,
+    "upsample_.*1d": advice.RESIZE_WITH_A_MATRIX,
+    "im2col": advice.UNFOLD_BY_CONVOLUTION,
+    "weight_norm_interface": advice.WRITE_OUT_WEIGHT_NORM,
     "median": advice.MEDIAN_BY_SORTING,
     "histc": advice.HISTOGRAM_BY_COMPARING,
     "bucketize|searchsorted": advice.BUCKETS_BY_COMPARING,
@@ -114,7 +117,10 @@ def _remedies(evidence: Evidence, ops: list[str], observations: list[Observation
 
 def _replacements(ops: list[str]) -> tuple[Remedy, ...]:
     names: dict[Advice, list[str]] = {}
-    for name in dict.fromkeys(map(_plain_name, ops)):
+    plain_names = dict.fromkeys(map(_plain_name, ops))
+    if "im2col" in plain_names:
+        plain_names.pop("col2im", None)  # its gradient
+    for name in plain_names:
         cure = next((cure for pattern, cure in _CURES.items() if re.fullmatch(pattern, name)), None)
         names.setdefault(cure or advice.NO_KNOWN_REPLACEMENT, []).append(name)
     return tuple(cure(" or ".join(its_names)) for cure, its_names in names.items())

@@ -14,7 +14,7 @@ from xla_callbacks.probes import stacks
 from xla_callbacks.probes.observations import Moment, Observation
 from xla_callbacks.probes.source import ReadStyle
 from xla_callbacks.schema.findings import Finding, Remedy
-from xla_callbacks.schema.names import Kind, Severity
+from xla_callbacks.schema.names import Kind, Phase, Severity, Trainer
 
 _WHEN = {
     Moment.MID_STEP: "in mid-step, which cuts the graph",
@@ -25,6 +25,7 @@ _WHEN = {
 _UNASKED = {
     ReadStyle.BRANCH: ("", advice.DECIDE_ON_DEVICE),
     ReadStyle.MIN_OR_MAX: ("Python's {op} compares a tensor", advice.CLAMP_ON_DEVICE),
+    ReadStyle.MATH: ("math.{op} turns a tensor into a Python number", advice.TORCH_IN_PLACE_OF_MATH),
     ReadStyle.MISSING_CLASSES: ("one_hot has no num_classes, and looks for the largest label", advice.GIVE_NUM_CLASSES),
     ReadStyle.NUMBER: ("{op} takes a number as {argument}, and gets a tensor", None),
     ReadStyle.SIZE: ("{op} takes a number, and gets the tensor {argument}", None),
@@ -71,11 +72,13 @@ def _reads(evidence: Evidence) -> list[Finding]:
 
 def _unlocated(evidence: Evidence, reads: Occurrences) -> Finding:
     lost = _overlap_lost(reads)
+    # Trainers read an evaluation's results themselves, and a short one ends before a probe can tell whose read it is.
+    matters = reads.recurs and (evidence.phase is Phase.TRAIN or evidence.setup.trainer is Trainer.LOOP)
     return Finding(
         Kind.HOST_SYNC,
-        wording.by_cost(evidence, lost) if reads.recurs else Severity.INFO,
+        wording.by_cost(evidence, lost) if matters else Severity.INFO,
         f"a device value is read {wording.how_often(evidence, reads, reads.count)}",
-        remedies=(advice.READ_LATER(),) if reads.recurs else (),
+        remedies=(advice.READ_LATER(),) if matters else (),
         count=reads.count,
         seconds_lost=lost or None,
         cost_method=_OVERLAP,

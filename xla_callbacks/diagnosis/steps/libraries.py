@@ -57,8 +57,17 @@ _METRIC_CHECKS = LibraryBehaviour(
     ("torchmetrics",), ("*_validation", "*_nan_check_input"), "torchmetrics", "torchmetrics", advice.TORCHMETRICS
 )
 
+_PACKING = LibraryBehaviour(
+    ("torch.nn.utils.rnn",),
+    ("pack_*",),
+    "packed_sequence",
+    "packing, which goes by the lengths",
+    advice.MASK_IN_PLACE_OF_PACKING,
+)
+
 # The first that matches counts.
 READS = (
+    _PACKING,
     LibraryBehaviour(
         ("callbacks.timer",),
         (),
@@ -253,6 +262,7 @@ READS = (
 FALLBACKS = (_GENERATE, _METRIC_CHECKS)
 
 CHANGES = (
+    _PACKING,
     LibraryBehaviour(
         ("transformers.trainer_pt_utils",),
         ("nested_concat", "torch_pad_and_concatenate"),

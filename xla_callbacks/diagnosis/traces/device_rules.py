@@ -111,6 +111,8 @@ def _memory(evidence: HostEvidence) -> Iterator[Finding]:
 
 def _how_full(allocator: Allocator) -> str:
     used = f"{size(allocator.peak_bytes)} of {size(allocator.limit_bytes)}"
+    if reserved := allocator.reserved_bytes:
+        used += f", with {size(reserved)} set aside for programs' temporaries"
     return f"device memory peaked at {percent(allocator.fullness)} ({used})"
 
 

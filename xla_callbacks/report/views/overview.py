@@ -153,7 +153,8 @@ def overhead(run: Summary) -> Figure:
     share = ratio(seconds, run.seconds)
     each = joined(*(f"{name} {duration(value)}" for name, value in spent.items() if value))
     note = joined(share is not None and f"{percent(share)} of the run", each, by=": ")
-    once = ours.setup_seconds and f"set-up {duration(ours.setup_seconds)}"
+    at_the_ends = run.wall_clock.parts.profiler - (seconds or 0.0) if run.wall_clock else ours.setup_seconds or 0.0
+    once = at_the_ends > 0 and f"{duration(at_the_ends)} to begin and end"
     return Figure("Our overhead", duration(seconds), note=joined(note, once, by="; plus "))
 
 
