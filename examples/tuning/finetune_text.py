@@ -17,6 +17,7 @@ from transformers import (
     DataCollatorWithPadding,
     Trainer,
     TrainingArguments,
+    masking_utils,
     set_seed,
 )
 
@@ -30,7 +31,7 @@ parser.add_argument("--out", default="runs/text")
 parser.add_argument("--steps", type=int, default=32)
 parser.add_argument("--pad_to_multiple_of", type=int)
 parser.add_argument("--xla_repair", action="store_true")
-parser.add_argument("--mask_4d", action="store_true")
+parser.add_argument("--no_mask_check", action="store_true")
 parser.add_argument("--read_when_logging", action="store_true")
 parser.add_argument("--num_workers", type=int, default=0)
 args = parser.parse_args()
@@ -76,16 +77,12 @@ class AccuracyTrainer(Trainer):
         super().log(logs, *details)
 
 
-def collate(rows: list[dict]) -> dict:
-    batch = pad(rows)
-    if args.mask_4d:
-        batch["attention_mask"] = (1.0 - batch["attention_mask"][:, None, None, :]) * -1e9
-    return batch
-
+if args.no_mask_check:
+    masking_utils._ignore_bidirectional_mask_sdpa = lambda *args, **kwargs: False
 
 set_seed(0)
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
-pad = DataCollatorWithPadding(tokenizer, pad_to_multiple_of=args.pad_to_multiple_of)
+collate = DataCollatorWithPadding(tokenizer, pad_to_multiple_of=args.pad_to_multiple_of)
 training_args = TrainingArguments(
     args.out,
     max_steps=args.steps,

@@ -7,7 +7,6 @@ python examples/tuning/story.py [text] [images] [repair]
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -15,22 +14,22 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 SCRIPTS = {"text": "finetune_text.py", "images": "train_images.py"}
-# Words in a finding's fix, and the flag with which the scripts do as they say.
+# The action of a finding's remedy, and the flag with which the scripts do as it says.
 ADVICE = {
-    r"pad_to_multiple_of=(\d+)": r"--pad_to_multiple_of=\1",
-    r"a 4-D attention_mask": "--mask_4d",
-    r"read it only on logging steps": "--read_when_logging",
-    r"num_workers from \d+ to (\d+)": r"--num_workers=\1",
-    r"preprocess the data once": "--preprocess_once",
-    r"prog_bar=False": "--no_prog_bar",
+    "pad_in_collator": "--pad_to_multiple_of={value}",
+    "encoder_mask_check": "--no_mask_check",
+    "read_later": "--read_when_logging",
+    "more_workers": "--num_workers={value}",
+    "preprocess": "--preprocess_once",
+    "lightning_progress_bar": "--no_prog_bar",
 }
 
 
-def flag_for(fix: str) -> str:
-    for words, flag in ADVICE.items():
-        if match := re.search(words, fix):
-            return match.expand(flag)
-    sys.exit(f"The script has no flag for this advice: {fix}")
+def flag_for(finding: dict) -> str:
+    for remedy in finding["remedies"]:
+        if remedy["action"] in ADVICE:
+            return ADVICE[remedy["action"]].format_map(remedy)
+    sys.exit(f"The script has no flag for this advice: {finding['fix']}")
 
 
 def tell(story: str) -> None:
@@ -48,8 +47,9 @@ def tell(story: str) -> None:
             return
         first = findings[0]
         alike = [each for each in findings if each["kind"] == first["kind"] and each["severity"] != "info"]
-        for finding in alike if "Fix the other" in first["fix"] else [first]:
-            if (flag := flag_for(finding["fix"])) in flags:
+        needs_all = any(remedy["action"] == "fix_all_reads" for remedy in first["remedies"])
+        for finding in alike if needs_all else [first]:
+            if (flag := flag_for(finding)) in flags:
                 sys.exit(f"{flag} did not clear the finding.")
             flags.append(flag)
 

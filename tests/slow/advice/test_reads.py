@@ -55,7 +55,8 @@ CASES = [
         libraries.MASK_IN_PLACE_OF_PACKING,
         {"setup": "lengths = torch.tensor([8, 7, 5, 5, 2, 1])", "forward": PACKED.format("inputs")},
         {
-            "forward": 'steps = 8\n`mask = (torch.arange(steps) < lengths[:, None]).to("xla")`\ny = (inputs * mask).sum() / mask.sum() * x',
+            "forward": 'steps = 8\n`mask = (torch.arange(steps) < lengths[:, None]).to("xla")`\n'
+            "y = (inputs * mask).sum() / mask.sum() * x",
         },
         truth={"forward": PACKED.format("inputs.cpu()")},  # torch_xla packs the wrong elements
     ),

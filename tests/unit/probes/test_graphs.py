@@ -10,7 +10,8 @@ from xla_callbacks.runtime import hlo
 def step(*lines, compiled=True, batch=None):
     """Each line is an instruction without its name, then the op and the line of `train.py` that it comes from."""
     rows = [
-        f'  %x.{number} = {text}, metadata={{op_type="aten__{op}" op_name="a" source_file="train.py" source_line={line}}}'
+        f'  %x.{number} = {text}, '
+        f'metadata={{op_type="aten__{op}" op_name="a" source_file="train.py" source_line={line}}}'
         for number, (text, op, line) in enumerate(lines, start=1)
     ]
     graph = hlo.instructions("HloModule m\n\nENTRY %m.9 () -> () {\n" + "\n".join(reversed(rows)) + "\n}")
