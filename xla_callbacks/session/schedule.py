@@ -13,7 +13,7 @@ _USUAL_GAP_STEPS = 50
 _CLOSE_WATCH_STEPS = 16
 _START_UP_WATCH_STEPS = 48
 # Steps that are so short that a review would weigh on them get one less often, as the run grows old.
-_SHORTEST_GAP_SECONDS, _SHORTEST_GAP_SHARE = 1.5, 0.1
+_SHORTEST_GAP_SECONDS, _SHORTEST_GAP_SHARE = 1.5, 0.5
 _SAFE_EVENTS = 500  # the runtime keeps about 1,000 of each kind
 _RULES_TIME_SHARE = 0.001
 _MAX_PATTERNS = 64
