@@ -30,6 +30,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--out", default="runs/text")
 parser.add_argument("--steps", type=int, default=32)
 parser.add_argument("--pad_to_multiple_of", type=int)
+parser.add_argument("--group_by_length", type=int, metavar="MULTIPLE")
 parser.add_argument("--xla_repair", action="store_true")
 parser.add_argument("--no_mask_check", action="store_true")
 parser.add_argument("--read_when_logging", action="store_true")
@@ -82,7 +83,7 @@ if args.no_mask_check:
 
 set_seed(0)
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
-collate = DataCollatorWithPadding(tokenizer, pad_to_multiple_of=args.pad_to_multiple_of)
+collate = DataCollatorWithPadding(tokenizer, pad_to_multiple_of=args.group_by_length or args.pad_to_multiple_of)
 training_args = TrainingArguments(
     args.out,
     max_steps=args.steps,
@@ -90,6 +91,7 @@ training_args = TrainingArguments(
     learning_rate=2e-4,
     optim="adamw_torch",  # the default is fused, which XLA is not
     dataloader_num_workers=args.num_workers,
+    train_sampling_strategy="group_by_length" if args.group_by_length else "random",
     logging_steps=16,
     save_strategy="no",
     report_to="none",

@@ -17,6 +17,7 @@ SCRIPTS = {"text": "finetune_text.py", "images": "train_images.py"}
 # The action of a finding's remedy, and the flag with which the scripts do as it says.
 ADVICE = {
     "pad_in_collator": "--pad_to_multiple_of={value}",
+    "group_by_length": "--group_by_length={value}",
     "encoder_mask_check": "--no_mask_check",
     "read_later": "--read_when_logging",
     "more_workers": "--num_workers={value}",
