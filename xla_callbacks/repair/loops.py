@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from xla_callbacks.base.faults import Faults
 from xla_callbacks.base.options import Options
 from xla_callbacks.repair import loaders, models
 from xla_callbacks.repair.batches import BatchNote
@@ -16,6 +17,8 @@ from xla_callbacks.repair.rules import Obstacle, PaddingRules
 from xla_callbacks.repair.run import RunRepairs
 from xla_callbacks.schema.names import Phase
 from xla_callbacks.session.context import Context
+
+_ORDINARY = inspect.Parameter.POSITIONAL_OR_KEYWORD
 
 
 class LoopRepairs:
@@ -49,24 +52,23 @@ class LoopRepairs:
         if model is not None and models.is_known(model):
             return rules, []
         rules = replace(rules, rows_need_proof=True)
-        return (rules, []) if model is None else _tried(model, loader, rules)
+        return (rules, []) if model is None else _tried(model, loader, rules, self.run.notices.faults)
 
 
-def _tried(model: Any, loader: Any, rules: PaddingRules) -> tuple[PaddingRules, list[Any]]:
-    """The model's `forward` can be tried if it takes the fields by their names. That can only speak against padding."""
+def _tried(model: Any, loader: Any, rules: PaddingRules, faults: Faults) -> tuple[PaddingRules, list[Any]]:
+    """A trial of the model's `forward`, which can only speak against padding."""
     from xla_callbacks.repair.trial import NoTrial, UserStep, tried
 
     def forward(batch: Mapping[str, Any], note: BatchNote) -> dict[str, Any]:
-        parameters = inspect.signature(model.forward).parameters
-        takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        outputs = model(**{name: value for name, value in batch.items() if takes_all or name in parameters})
+        outputs = model(**_arguments(model, batch))
         if isinstance(outputs, Mapping):
             outputs = {name: outputs[name] for name in ("loss", "logits") if name in outputs} or outputs
         return {"the output": unpadded(outputs, note, least_rank=3)}
 
     try:
         shown, samples = tried(UserStep(f"{type(model).__name__}.forward", model, forward), loader, rules)
-    except NoTrial:
+    except NoTrial as failure:
+        faults.warn("trying the model", f"{failure.reason}, so xla_repair takes your word that it ignores padding.")
         return rules, []
     # What was only guessed has not been shown for the loss.
     is_guessed = shown.names or not shown.needs_mask or shown.ignore_index != rules.ignore_index
@@ -74,6 +76,17 @@ def _tried(model: Any, loader: Any, rules: PaddingRules) -> tuple[PaddingRules, 
         return replace(rules, max_length=shown.max_length), samples
     against: Obstacle | None = shown.against_lengths
     return replace(shown, against_rows=against), samples
+
+
+def _arguments(model: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields that `forward` names, and for its other required parameters the remaining fields in their order."""
+    parameters = inspect.signature(model.forward).parameters
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    required = [name for name, each in parameters.items() if each.default is each.empty]
+    unnamed = [name for name in required if name not in batch and parameters[name].kind is _ORDINARY]
+    renamed = dict(zip((name for name in batch if name not in parameters), unnamed, strict=False))
+    fields = {renamed.get(name, name): value for name, value in batch.items()}
+    return {name: value for name, value in fields.items() if takes_all or name in parameters}
 
 
 def _live_models() -> list[Any]:

@@ -108,7 +108,6 @@ def llama(line):
     """Returns how often the first layer ran, the type of its output, the resident bytes, and the weights."""
     import torch
     import torch_xla
-    import torch_xla.utils.checkpoint
     import transformers
 
     torch.manual_seed(0)
@@ -128,7 +127,8 @@ def llama(line):
 
 def test_checkpointing_and_bf16():
     def printed(entry):
-        return re.search(r"(?:model|torch)\.\w+\(.*?\)", words_for(entry(), Trainer.HUGGINGFACE))[0]
+        code = r"from \S+ import \w+|(?:model|torch)\.\w+\(.*?\)"
+        return "\n".join(re.findall(code, words_for(entry(), Trainer.HUGGINGFACE)))
 
     calls, state, _ = fresh(llama, "").value
     assert len(fresh(llama, printed(memory_advice.CHECKPOINT_LAYERS)).value[0]) == 2 * len(calls)

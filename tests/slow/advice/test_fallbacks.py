@@ -34,6 +34,12 @@ CASES = [
         "mask = x > 0\ny = `(x * mask).sum() / mask.sum()`",
     ),
     op(
+        "mean_of_some_rows",
+        advice.MASK_IN_PLACE_OF_SELECTION,
+        "y = x[labels >= labels[0]].mean()",
+        "mask = labels >= labels[0]\n`mask = mask[:, None].expand_as(x)`\ny = `(x * mask).sum() / mask.sum()`",
+    ),
+    op(
         "assignment_by_mask",
         advice.MASK_IN_PLACE_OF_SELECTION,
         "y = x.clone()\ny[labels > 3] = model.bias",

@@ -10,7 +10,7 @@ from xla_callbacks.runtime import hlo
 def step(*lines, compiled=True, batch=None):
     """Each line is an instruction without its name, then the op and the line of `train.py` that it comes from."""
     rows = [
-        f'  %x.{number} = {text}, '
+        f"  %x.{number} = {text}, "
         f'metadata={{op_type="aten__{op}" op_name="a" source_file="train.py" source_line={line}}}'
         for number, (text, op, line) in enumerate(lines, start=1)
     ]

@@ -5,7 +5,7 @@ import pytest
 from tests.xla.harness import fresh
 
 
-def loop(folder, repair, *, accelerate=False, uses_mask=True, count=26):
+def loop(folder, repair, *, accelerate=False, uses_mask=True, count=26, forward=None):
     import torch
     import torch_xla
     import torch_xla.debug.metrics as met
@@ -16,6 +16,8 @@ def loop(folder, repair, *, accelerate=False, uses_mask=True, count=26):
 
     options = {"xla_repair": repair, "profiling_dir": folder, "profiling_steps": 0}
     model, device, losses = jobs.Pooled(uses_mask=uses_mask), torch_xla.device(), []
+    if forward:
+        type(model).by_name, type(model).forward = type(model).forward, forward
     loader = torch.utils.data.DataLoader(jobs.rows(count, "row"), 2, collate_fn=jobs.collate)
     if accelerate:
         from accelerate import Accelerator
@@ -65,7 +67,21 @@ def test_an_earlier_run_gives_the_lengths_and_the_users_cache_is_kept(bare, tmp_
     assert repairs["cache"] is None and list(tmp_path.iterdir())
 
 
-def test_a_model_that_ignores_its_mask_is_left_alone(tmp_path):
-    outcome = fresh(loop, tmp_path, True, uses_mask=False, count=4)
+def with_other_names(model, ids, mask):
+    return model.by_name(ids, mask)
+
+
+def with_no_names(model, *fields):
+    return model.by_name(*fields)
+
+
+def test_a_model_that_cannot_be_tried_is_owned_up_to(tmp_path):
+    outcome = fresh(loop, tmp_path, True, count=4, forward=with_no_names)
+    assert ["takes your word" in warning for warning in outcome.warnings] == [True]
+
+
+@pytest.mark.parametrize("forward", [None, with_other_names])
+def test_a_model_that_ignores_its_mask_is_left_alone(tmp_path, forward):
+    outcome = fresh(loop, tmp_path, True, uses_mask=False, count=4, forward=forward)
     assert ["padding input_ids changed the output" in warning for warning in outcome.warnings] == [True]
     assert outcome.value[2]["repairs"]["phases"][0]["padded_batches"] == 0

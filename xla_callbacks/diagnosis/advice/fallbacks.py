@@ -7,7 +7,8 @@ from xla_callbacks.diagnosis.advice.catalogue import Advice, Untestable
 MASK_IN_PLACE_OF_SELECTION = Advice(
     "mask_in_place_of_selection",
     "the result's shape depends on the data, so compute on all elements and mask them: (x * mask).sum() / mask.sum() "
-    "for x[mask].mean(), and torch.where(mask, new, x) for x[mask] = new",
+    "for x[mask].mean(), and torch.where(mask, new, x) for x[mask] = new; a mask that picks rows must first get the "
+    "shape of x, as by mask = mask[:, None].expand_as(x)",
 )
 SORT_IN_PLACE_OF_UNIQUE = Advice(
     "sort_in_place_of_unique",

@@ -8,7 +8,7 @@ from xla_callbacks.schema.findings import Remedy
 _IN_A_LOOP = "torch_xla.sync() after each backward()"
 _IN_LIGHTNING = "torch_xla.sync() in on_train_batch_end"
 _IN_HUGGINGFACE = "torch_xla.sync() in a callback's on_substep_end"
-_CHECKPOINT = "torch_xla.utils.checkpoint.checkpoint"
+_RECOMPUTE = "recompute activations: from torch_xla.utils.checkpoint import checkpoint, and then"
 
 
 def _smaller_batch(template: str) -> Wording:
@@ -69,8 +69,9 @@ LIMIT_SHAPE = Advice(
 )
 CHECKPOINT_LAYERS = Advice(
     "checkpoint_layers",
-    f"recompute activations, by calling each layer as {_CHECKPOINT}(layer, x)",
-    huggingface=f"recompute activations, with model._set_gradient_checkpointing(True, {_CHECKPOINT})",
+    f"{_RECOMPUTE} call each layer as checkpoint(layer, x), except those whose x needs no gradient, such as the first, "
+    "which would stop learning",
+    huggingface=f"{_RECOMPUTE} model._set_gradient_checkpointing(True, checkpoint)",
 )
 HALVE_ACTIVATIONS = Advice(
     "halve_activations",

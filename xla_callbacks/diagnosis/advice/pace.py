@@ -69,7 +69,7 @@ COMPARE_TRACES = Advice(
 USE_LESS_MEMORY = Advice(
     "use_less_memory",
     "use a smaller batch and accumulate, with torch_xla.sync() after each micro-batch; or, where you do not yet, train "
-    "in bfloat16, recompute activations with torch_xla.utils.checkpoint.checkpoint, or shard the model",
+    "in bfloat16, recompute activations with checkpoint from torch_xla.utils.checkpoint, or shard the model",
     untestable=Untestable.NEEDS_HARDWARE,
 )
 FIND_KEPT_TENSORS = Advice(

@@ -91,7 +91,7 @@ MORE_WORK_PER_BYTE = Advice(
 HOLD_LESS = Advice(
     "trace_hold_less",
     _by_framework(
-        torch_xla=f"{_SMALLER_BATCH} torch_xla.utils.checkpoint.checkpoint; each micro-batch needs its own barrier",
+        torch_xla=f"{_SMALLER_BATCH} checkpoint from torch_xla.utils.checkpoint; each micro-batch needs a barrier",
         torch=f"{_SMALLER_BATCH} torch.utils.checkpoint.checkpoint",
         jax=f"{_SMALLER_BATCH} jax.checkpoint",
     ),
