@@ -58,7 +58,8 @@ def test_a_private_name_is_gone(without, path):
     assert_unharmed(outcome, path.rpartition(".")[2], counters=False, traced=path not in TRACING)
     summary = outcome.value.summary
     assert not alarms(summary)
-    assert summary["counts"]["executions"] == STEPS
+    # Without counters, graphs go by their timestamps, and the last may begin just after its step has ended.
+    assert STEPS - path.endswith("counter_value") <= summary["counts"]["executions"] <= STEPS
 
 
 def on_a_chip(used=None, after=None, **options):
