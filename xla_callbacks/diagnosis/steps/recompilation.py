@@ -36,9 +36,7 @@ def _after_start_up(evidence: Evidence) -> list[Finding]:
     compiles, recurs, shapes_vary = evidence.compiles, is_recurring(evidence), len(evidence.shapes) > 1
     if not (recurs or compiles.steps >= 3 or (compiles.steps and shapes_vary)):
         return []
-    by_batch = shapes_vary and (
-        2 * evidence.unexplained_compiles.steps <= compiles.steps or batch_remedies.mixes_explain_the_compiles(evidence)
-    )
+    by_batch = _batches_explain_them(evidence)
     why = _explain_by_batch(evidence) if by_batch else _explain_by_line(evidence)
     change = evidence.observations.graphs.change
     from_cache = 2 * evidence.setup.cache_loads > evidence.totals.compiles
@@ -97,6 +95,11 @@ def _at_start_up(evidence: Evidence) -> list[Finding]:
     ]
 
 
+def _batches_explain_them(evidence: Evidence) -> bool:
+    are_mostly_new = 2 * evidence.unexplained_compiles.steps <= evidence.compiles.steps
+    return len(evidence.shapes) > 1 and (are_mostly_new or batch_remedies.mixes_explain_the_compiles(evidence))
+
+
 def is_recurring(evidence: Evidence) -> bool:
     limits, compiles, unexplained = evidence.thresholds, evidence.compiles, evidence.unexplained_compiles
     shapes = len(evidence.shapes)
@@ -127,6 +130,8 @@ def _new_shapes_keep_coming(evidence: Evidence) -> bool:
 def read_behind_the_compiles(evidence: Evidence) -> Observation | None:
     """The read whose value is compiled into the graph, or which compiles a graph of its own each time."""
     seen = evidence.observations
+    if _batches_explain_them(evidence):
+        return None
     if (change := seen.graphs.change) is None or not seen.graphs.confirmations:
         compiling = [read for read in seen.reads.values() if read.compiles >= 2 and read.compiles >= read.count / 2]
         return max(compiling, key=lambda read: read.compiles, default=None)
