@@ -95,7 +95,7 @@ def test_a_fault_is_found_on_its_line(name, kinds, words):
     assert words in f"{finding['message']} {finding['fix']}"
     assert [site["line"] for site in finding["sites"][:1]] == [line for line in [outcome.value["line"]] if line]
     assert kinds[0] in outcome.output
-    assert "compiled_in" not in [each["topic"] for each in found]  # that is only ever part of a recompilation
+    assert name != "varies_and_reads" or {each["topic"] for each in found} == {""}  # or the read is said twice
     assert outcome.warnings == [] or name == "stays_on_the_cpu"
     symptoms = [each["kind"] for each in outcome.value["summary"]["findings"] if each["severity"] == "info"]
     assert "recompilation" not in symptoms or kinds[0] not in ("missing_barrier", "cpu_fallback")
