@@ -12,7 +12,8 @@ demo: $(VENV)/installed
 	@$(BIN)/python examples/plain_loop.py --out runs/sick --sick
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile --ignore tests/slow
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile tests/unit
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile --ignore tests/unit --ignore tests/slow
 
 test-slow: $(VENV)/installed
 	$(BIN)/python -m pytest -q -n 2 tests/slow
