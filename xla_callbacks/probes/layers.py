@@ -1,10 +1,10 @@
 """Names the layers that run in one step and not in another."""
 
-import gc
 import sys
 import weakref
 from typing import Any
 
+from xla_callbacks.probes.resident import instances_of, outermost_modules
 from xla_callbacks.probes.stacks import Stack
 
 LayerCalls = dict[int, tuple[weakref.ref, Stack]]  # by a module's id: the module, and its first call
@@ -30,12 +30,7 @@ def _has_weights(layer: Any) -> bool:
 
 def _names_by_id() -> dict[int, str]:
     """Each module's path from the outermost that holds it, which may be a list that is never called."""
-    kind = sys.modules["torch"].nn.Module
-    modules = [each for each in gc.get_objects() if issubclass(type(each), kind) and "_modules" in vars(each)]
-    children = {id(child) for module in modules for child in module.children()}
+    roots = outermost_modules(instances_of(sys.modules["torch"].nn.Module))
     return {
-        id(part): f"{type(root).__name__}.{path}".rstrip(".")
-        for root in modules
-        if id(root) not in children
-        for path, part in root.named_modules()
+        id(part): f"{type(root).__name__}.{path}".rstrip(".") for root in roots for path, part in root.named_modules()
     }

@@ -40,11 +40,9 @@ class ModelState:
         if "torch.nn" not in sys.modules:
             return cls()
         torch = sys.modules["torch"]
-        everything = _instances_of(torch.nn.Module, torch.optim.Optimizer)
-        modules = [each for each in everything if issubclass(type(each), torch.nn.Module) and "_modules" in vars(each)]
-        inner = {id(child) for module in modules for child in vars(module)["_modules"].values()}
+        everything = instances_of(torch.nn.Module, torch.optim.Optimizer)
         optimizers = [each for each in everything if "param_groups" in vars(each) and "state" in vars(each)]
-        state = cls([module for module in modules if id(module) not in inner], optimizers)
+        state = cls(outermost_modules(everything), optimizers)
         with _unseen():
             state._versions = {id(owner): _version(owner) for owner in _alive(state._models + state._optimizers)}
         return state
@@ -92,7 +90,7 @@ def batch_tensors(arrays: Sequence[Array], share_of: ShareOf) -> list[HeldTensor
     torch, best = sys.modules["torch"], dict[Array, HeldTensor]()
     by_shape = {array.shape: array for array in reversed(arrays)}
     with _unseen():
-        for tensor in _instances_of(torch.Tensor):
+        for tensor in instances_of(torch.Tensor):
             if type(tensor) is torch.Tensor and not tensor.is_nested and (array := by_shape.get(tuple(tensor.shape))):
                 held = _held(share_of, array.path, TensorRole.BATCH, tensor, None)
                 if held and (array not in best or held.shards > best[array].shards):
@@ -100,7 +98,16 @@ def batch_tensors(arrays: Sequence[Array], share_of: ShareOf) -> list[HeldTensor
     return list(best.values())
 
 
-def _instances_of(*bases: type) -> list[Any]:
+def outermost_modules(objects: Iterable[Any]) -> list[Any]:
+    """The modules among them that are part of no other."""
+    kind = sys.modules["torch"].nn.Module
+    modules = [each for each in objects if issubclass(type(each), kind) and "_modules" in vars(each)]
+    inner = {id(child) for module in modules for child in vars(module)["_modules"].values()}
+    return [module for module in modules if id(module) not in inner]
+
+
+def instances_of(*bases: type) -> list[Any]:
+    """All that are alive, found by one search of Python's objects."""
     kinds, waiting = set(), list(bases)
     while waiting:
         if (kind := waiting.pop()) not in kinds:

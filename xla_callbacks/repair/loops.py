@@ -1,6 +1,5 @@
 """The repairs of a hand-written loop. Its loss is out of sight, so the batch's mask and labels have to vouch for it."""
 
-import gc
 import inspect
 import sys
 import weakref
@@ -10,6 +9,7 @@ from typing import Any
 
 from xla_callbacks.base.faults import Faults
 from xla_callbacks.base.options import Options
+from xla_callbacks.probes.resident import instances_of, outermost_modules
 from xla_callbacks.repair import loaders, models
 from xla_callbacks.repair.batches import BatchNote
 from xla_callbacks.repair.outputs import unpadded
@@ -93,9 +93,6 @@ def _live_models() -> list[Any]:
     """The modules with parameters that are part of no other: those on a device, if there are any."""
     if (torch := sys.modules.get("torch")) is None:
         return []
-    modules = [
-        each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module) and "_modules" in vars(each)
-    ]
-    inner = {id(child) for module in modules for child in module.children()}
-    roots = [module for module in modules if id(module) not in inner and next(module.parameters(), None) is not None]
+    modules = outermost_modules(instances_of(torch.nn.Module))
+    roots = [module for module in modules if next(module.parameters(), None) is not None]
     return [root for root in roots if next(root.parameters()).device.type not in ("cpu", "meta")] or roots
