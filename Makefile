@@ -60,3 +60,6 @@ $(VENV)/installed: requirements/dev.txt pyproject.toml
 
 .venv-oldest/installed: requirements/oldest.txt pyproject.toml
 	$(call install,.venv-oldest,requirements/oldest.txt)
+
+.venv-torch/installed: requirements/torch.txt pyproject.toml
+	$(call install,.venv-torch,requirements/torch.txt)

@@ -97,6 +97,7 @@ def test_the_logged_keys():
 
 def test_the_kinds_of_finding():
     assert set(Kind) == words("""
+        graph_break
         recompilation slow_compile slow_execution host_sync cpu_fallback missing_barrier not_on_xla input_bound
         transfer_bound host_bound collective_bound memory_bandwidth_bound
         low_precision_unused memory_pressure memory_growth slowdown

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 
 from xla_callbacks.diagnosis.advice import environment as advice
+from xla_callbacks.diagnosis.advice.catalogue import worded
+from xla_callbacks.diagnosis.steps.evidence import Setup
 from xla_callbacks.schema.findings import Finding, Remedy
-from xla_callbacks.schema.names import Kind, Severity
+from xla_callbacks.schema.names import Kind, RuntimeName, Severity
 
 CACHE_VARIABLE = "XLA_PERSISTENT_CACHE_PATH"
 
@@ -22,6 +24,14 @@ _FILES = {
     "XLA_SAVE_TENSORS_FILE": "appends the whole graph to a file at every execution",
     "XLA_METRICS_FILE": "appends the metrics report to a file at every barrier",
 }
+
+
+def findings_of_run(environ: Mapping[str, str], setup: Setup) -> list[Finding]:
+    """With their fixes. Every variable that we judge is torch_xla's."""
+    if setup.runtime is not RuntimeName.XLA:
+        return []
+    device = setup.topology.device_kind or environ.get("PJRT_DEVICE", "")
+    return [worded(each, setup.trainer) for each in environment_findings(environ, on_tpu="tpu" in device.lower())]
 
 
 def environment_findings(environ: Mapping[str, str], *, on_tpu: bool) -> list[Finding]:

@@ -43,6 +43,7 @@ class Kind(OpenWord):
     """What a finding is about. docs/findings.md describes each."""
 
     RECOMPILATION = "recompilation"
+    GRAPH_BREAK = "graph_break"
     SLOW_COMPILE = "slow_compile"
     SLOW_EXECUTION = "slow_execution"
     HOST_SYNC = "host_sync"
@@ -150,6 +151,13 @@ class Trainer(OpenWord):
     LIGHTNING = "lightning"
     HUGGINGFACE = "huggingface"
     ACCELERATE = "accelerate"
+
+
+class RuntimeName(OpenWord):
+    """What runs the ops, and so what we observe. Advice is worded for it."""
+
+    XLA = "xla"  # torch_xla
+    TORCH = "torch"  # a device of PyTorch's own: TorchTPU, a GPU or the CPU
 
 
 class Unit(Word):

@@ -16,6 +16,7 @@ from xla_callbacks.schema.names import (
     Part,
     Pause,
     Phase,
+    RuntimeName,
     Status,
     Trainer,
     Unit,
@@ -215,6 +216,7 @@ class Summary(Struct, kw_only=True):
     rank: int = 0
     host: str | None = None
     ranks: list[int] = field(default_factory=list)
+    runtime: RuntimeName = RuntimeName.XLA
     topology: Topology = Topology()
     steps: int
     first_step: int | None = None

@@ -12,10 +12,9 @@ from msgspec.structs import replace
 from xla_callbacks.base import flags
 from xla_callbacks.base.faults import Faults
 from xla_callbacks.base.options import Options
-from xla_callbacks.diagnosis.advice.catalogue import worded
-from xla_callbacks.diagnosis.environment import environment_findings
+from xla_callbacks.diagnosis.environment import findings_of_run
 from xla_callbacks.machine.packages import versions
-from xla_callbacks.runtime.connect import connect, locate
+from xla_callbacks.runtime.connect import locate
 from xla_callbacks.schema.findings import Finding
 from xla_callbacks.schema.names import Status
 from xla_callbacks.schema.run import Failure, Summary
@@ -24,6 +23,7 @@ from xla_callbacks.session.context import Context, Logger
 from xla_callbacks.session.events import Events
 from xla_callbacks.session.process_clock import ProcessClock
 from xla_callbacks.session.recorder import Clocks
+from xla_callbacks.session.runtime_choice import choose_runtime
 from xla_callbacks.session.session import Session
 from xla_callbacks.session.summary import summarise
 from xla_callbacks.session.termination import SignalEffect, Termination
@@ -43,7 +43,7 @@ class LiveRun:
         flags.note_trainer_seen()
         last_words.take_back()
         self.faults = faults = Faults()
-        runtime = connect(faults)
+        runtime = choose_runtime(options, context, faults)
         placement = locate(runtime, context.place, faults)
         self._writer = RunWriter(
             os.fspath(options.profiling_dir or os.path.join(context.folder, DEFAULT_FOLDER)),
@@ -216,9 +216,7 @@ class LiveRun:
 
     def _judge_environment(self) -> list[Finding]:
         with self.faults.guard("checking the environment"):
-            device = self.session.setup.topology.device_kind or os.environ.get("PJRT_DEVICE", "")
-            found = environment_findings(os.environ, on_tpu="tpu" in device.lower())
-            return [worded(finding, self.session.setup.trainer) for finding in found]
+            return findings_of_run(os.environ, self.session.setup)
         return []
 
     def _start_server(self) -> object | None:

@@ -14,11 +14,12 @@ from xla_callbacks.base.thresholds import Thresholds
 from xla_callbacks.base.urls import redacted
 from xla_callbacks.measure.chips import peak_flops_per_device
 from xla_callbacks.measure.ledger import Ledger, PhaseAccount
-from xla_callbacks.measure.rates import Rates, step_time
+from xla_callbacks.measure.rates import step_time
 from xla_callbacks.schema.findings import Finding, in_order
 from xla_callbacks.schema.names import FigureName, Mode, Phase, Unit
 from xla_callbacks.schema.records import Totals
-from xla_callbacks.schema.run import Counts, Evaluations, Overhead, Setting, Summary
+from xla_callbacks.schema.run import Counts, Overhead, Setting, Summary
+from xla_callbacks.session.evaluations import evaluations
 from xla_callbacks.session.repairs import lengths_in
 from xla_callbacks.session.session import Session
 
@@ -42,6 +43,7 @@ def summarise(session: Session, other_findings: list[Finding]) -> Summary:
         updated_at=time.time(),
         rank=session.placement.rank,
         ranks=[session.placement.rank],
+        runtime=session.setup.runtime,
         topology=rates.topology,
         steps=totals.steps,
         first_step=ledger.first_step,
@@ -62,7 +64,7 @@ def summarise(session: Session, other_findings: list[Finding]) -> Summary:
         compile_causes=session.diagnosis.compile_causes if (totals + ledger.evaluated).on_device else None,
         batch_lengths=(repair.batch_lengths() if repair else None) or lengths_in(shapes),
         repairs=repair.repairs(session.setup.cache_loads) if repair else None,
-        evaluation=_evaluations(ledger, rates),
+        evaluation=evaluations(ledger, rates, _counts_after_warmup(ledger.evaluation)),
         events=list(ledger.events),
         memory=publisher.memory,
         findings=findings,
@@ -100,32 +102,6 @@ def _counts_after_warmup(account: PhaseAccount) -> Counts | None:
 
 def _has_counts(totals: Totals) -> bool:
     return totals.on_device and 2 * totals.without_counters <= totals.steps
-
-
-def _evaluations(ledger: Ledger, rates: Rates) -> Evaluations | None:
-    totals = ledger.evaluated
-    if not totals.steps:
-        return None
-    return Evaluations(
-        runs=ledger.evaluations,
-        batches=totals.steps,
-        samples=rates.count(totals, Unit.SAMPLES),
-        seconds=totals.seconds,
-        samples_per_second=rates.rate(totals, Unit.SAMPLES),
-        compiles=totals.compiles if totals.on_device else None,
-        device_reads=totals.reads if totals.on_device else None,
-        # Batches without a barrier only build the graph that a later read runs, so their own time says nothing.
-        steady_samples_per_second=rates.rate(steady, Unit.SAMPLES)
-        if _runs_by_itself(steady := ledger.evaluation.steady)
-        else None,
-        counts_after_warmup=_counts_after_warmup(ledger.evaluation),
-    )
-
-
-def _runs_by_itself(batches: Totals | None) -> bool:
-    return batches is not None and (
-        not batches.tensors or bool(batches.without_device) or 2 * batches.executions >= batches.steps
-    )
 
 
 def _estimated(session: Session, ledger: Ledger, findings: list[Finding]) -> Iterator[FigureName]:

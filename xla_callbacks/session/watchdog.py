@@ -180,7 +180,7 @@ class Watchdog:
             sites=[site] if site else [],
             details=to_builtins(details),
         )
-        return worded(finding, self._session.setup.trainer)
+        return worded(finding, self._session.setup.trainer, self._session.setup.runtime)
 
 
 def _message(standing: Standing, *, is_over: bool) -> str:

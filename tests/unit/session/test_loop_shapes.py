@@ -83,7 +83,7 @@ def profiled(script, **options):
         mock.patch.object(Accountant, "_count_bytes"),
         mock.patch.multiple(
             lifecycle,
-            connect=lambda faults: device,
+            choose_runtime=lambda options, context, faults: device,
             Clocks=lambda *real: Clocks(lambda: device.now, lambda: device.cpu),
             Events=lambda session: Events(session, device.sleep),
             RunWriter=mock.Mock(**{"return_value.stamp": lambda summary: summary, "return_value.traces": []}),

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from msgspec.structs import asdict, replace
 
 from xla_callbacks.schema.findings import Finding, Remedy
-from xla_callbacks.schema.names import Trainer
+from xla_callbacks.schema.names import RuntimeName, Trainer
 
 # A template over the fields of a `Remedy`, such as "raise it to {value}", or a function of one.
 Wording = str | Callable[[Remedy], str]
@@ -59,7 +59,7 @@ def words_for(remedy: Remedy, trainer: Trainer) -> str:
     return wording.format_map(asdict(remedy)) if isinstance(wording, str) else wording(remedy)
 
 
-def worded(finding: Finding, trainer: Trainer) -> Finding:
+def worded(finding: Finding, trainer: Trainer, runtime: RuntimeName = RuntimeName.XLA) -> Finding:
     """`finding` with its `fix`. One that another release wrote keeps the words that it has."""
     if not finding.remedies or any(remedy.action not in ENTRIES for remedy in finding.remedies):
         return finding

@@ -19,7 +19,7 @@ from xla_callbacks.diagnosis.steps.trends import (
 )
 from xla_callbacks.probes.observations import Observations
 from xla_callbacks.runtime.protocol import Observable
-from xla_callbacks.schema.names import Mode, Part, Phase, Trainer, Unit
+from xla_callbacks.schema.names import Mode, Part, Phase, RuntimeName, Trainer, Unit
 from xla_callbacks.schema.records import NOTHING, Array, BatchShape, LoaderFacts, Step, Totals, added
 from xla_callbacks.schema.run import Memory, Topology
 
@@ -33,6 +33,7 @@ class Setup:
     trainer: Trainer = Trainer.LOOP
     settings: Mapping[str, object] = field(default_factory=dict)  # the trainer's
     model_device: str | None = None
+    runtime: RuntimeName = RuntimeName.XLA
     observable: Observable = Observable.NOTHING
     topology: Topology = field(default_factory=Topology)
     cores: int = 16  # that this process may use

@@ -16,6 +16,7 @@ HEADLINES = {
     Kind.SLOW_EXECUTION: "A graph takes very long to run",
     Kind.HOST_SYNC: "Reading device values holds up the step",
     Kind.CPU_FALLBACK: "Some ops fall back to the CPU",
+    Kind.GRAPH_BREAK: "torch.compile cuts the step into several graphs",
     Kind.MISSING_BARRIER: "Steps end without a barrier",
     Kind.NOT_ON_XLA: "Training does not run on XLA",
     Kind.INPUT_BOUND: "The device waits for input",
