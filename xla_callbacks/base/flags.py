@@ -13,8 +13,9 @@ from xla_callbacks.base.errors import OptionError, did_you_mean
 from xla_callbacks.base.options import FLAG_FIELDS, read_value
 
 SWITCH = "xla_profile"
-SWITCH_HELP = "measure this run and trace a few of its steps"
+SWITCH_HELP = "measure this run, and record a trace of a few of its steps"
 REPAIR = "xla_repair"  # the one option whose flag needs no value; it implies the switch
+HOW_TO_PASS_ON = "put -- in front of the command: xla-callbacks run [PROFILING FLAGS] -- COMMAND"
 NAMES = (SWITCH, *FLAG_FIELDS)
 # Set while the launcher profiles. It names a file with what to say at exit, which the first run deletes.
 NOTICE_VARIABLE = "_XLA_CALLBACKS_NOTICE"
@@ -169,10 +170,7 @@ def _refuse_if_misspelt(flag: re.Match[str], *, before_command: bool, claimed: C
         nearest = f"; did you mean --{meant}?" if meant else did_you_mean(typed, (f"--{name}" for name in NAMES))
         raise OptionError(f"unknown flag {typed}{nearest}")
     if meant and not claimed(flag["name"]):
-        raise OptionError(
-            f"unknown flag {typed}; did you mean --{meant}? "
-            "If it is the script's own, write: xla-callbacks run [OUR FLAGS] -- COMMAND"
-        )
+        raise OptionError(f"unknown flag {typed}; did you mean --{meant}? If it is the script's own, {HOW_TO_PASS_ON}")
 
 
 def _take_switch(flag: re.Match[str], rest: list[str]) -> bool:

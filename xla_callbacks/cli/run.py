@@ -29,10 +29,11 @@ from xla_callbacks.base.text import plain
 # Every Python that finds this folder on PYTHONPATH runs the sitecustomize.py in it.
 STARTUP_FOLDER = str(Path(__file__).parents[1] / "integrations" / "_launch" / "startup")
 PID_VARIABLE = "_XLA_CALLBACKS_PID"
+# The first Python that loads our sitecustomize.py replaces this with what it knows.
 NOTICE = (
-    "xla-callbacks: no trainer was seen, so nothing was profiled. The launcher finds Lightning and Hugging Face "
-    "Trainers, in a Python that has xla-callbacks installed and keeps PYTHONPATH (no -E, -I or -S). "
-    "Any other loop needs xla_callbacks.Profiler.\n"
+    "xla-callbacks: nothing was profiled, since the command ended without starting a Python that the launcher could "
+    "reach. It reaches one through PYTHONPATH, which is lost if the command replaces it, behind sudo, ssh or docker, "
+    "and with python -E, -I or -S.\n"
 )
 _EXAMPLE = "xla-callbacks run python train.py --profiling_steps 3"
 _POLL_SECONDS = 0.05
@@ -64,9 +65,9 @@ def _help() -> argparse.ArgumentParser:
         prog="xla-callbacks run",
         usage="%(prog)s [FLAG ...] [--] COMMAND [ARGUMENT or FLAG ...]",
         description="Run COMMAND, and profile every Lightning or Hugging Face Trainer in it or in its children. "
-        "The flags below may stand anywhere, and all else is passed on. After a -- in front of COMMAND, everything "
-        "is passed on. --xla_profile is implied; --xla_profile False turns profiling off. Only --xla_repair "
-        "changes the run.",
+        "The flags below may stand anywhere on the line, and COMMAND gets all other arguments. With -- in front of "
+        "COMMAND, it gets everything that follows. Profiling is on unless you give --xla_profile False. It does not "
+        "change how the model trains; only --xla_repair does.",
         epilog=f"example: {_EXAMPLE}",
     )
     flags.add_arguments(parser)
@@ -92,7 +93,7 @@ def _warn_of_flags_taken(command: Sequence[str], names: Sequence[str]) -> None:
         if script := next((script for script, source in _scripts(command) if defined.search(source)), None):
             print(
                 f"xla-callbacks: {plain(script)} defines --{name} too, but the launcher has taken it, so the script "
-                "does not get it. To pass it on, write: xla-callbacks run [OUR FLAGS] -- COMMAND",
+                f"does not get it. To pass it on, {flags.HOW_TO_PASS_ON}",
                 file=sys.stderr,
                 flush=True,
             )
@@ -198,4 +199,4 @@ def _become(command: Sequence[str], environ: Mapping[str, str]) -> NoReturn:
     except OSError as error:
         with contextlib.suppress(KeyError, OSError):
             os.unlink(environ[flags.NOTICE_VARIABLE])
-        raise InputError(f"cannot run {command[0]}: {error.strerror}; check its #! line") from None
+        raise InputError(f"cannot run {command[0]}: {error.strerror}; if it is a script, check its #! line") from None

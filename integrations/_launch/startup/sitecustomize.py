@@ -20,7 +20,13 @@ if TYPE_CHECKING:
 
 NOTICE_VARIABLE = "_XLA_CALLBACKS_NOTICE"
 PID_VARIABLE = "_XLA_CALLBACKS_PID"
-AFTER_A_CRASH = b"xla-callbacks: nothing was profiled, since no trainer had started before the error above.\n"
+# What is said at exit if no run began. Each tells more than those before it, and takes their place.
+NO_TRAINER, AFTER_A_CRASH, NOT_INSTALLED = NOTICES = (
+    b"xla-callbacks: no trainer was seen before the command ended, so nothing was profiled. The launcher finds "
+    b"Lightning and Hugging Face Trainers once they start. A loop of your own needs xla_callbacks.Profiler.\n",
+    b"xla-callbacks: nothing was profiled, since no trainer had started before the error above.\n",
+    b"xla-callbacks: nothing was profiled, since the command's Python could not import xla-callbacks.\n",
+)
 
 
 class ImportTimer:
@@ -97,6 +103,7 @@ class TrainerFinder:
         except Exception as error:
             if not self.warned:
                 self.warned = True
+                leave_notice(os.environ.get(NOTICE_VARIABLE, ""), NOT_INSTALLED)
                 print(
                     f"xla-callbacks: cannot profile in {sys.executable} ({error}); install xla-callbacks there.",
                     file=sys.stderr,
@@ -121,12 +128,22 @@ class ThenCall:
         self.action(module)
 
 
-def print_notice(path: str, command_pid: str | None) -> None:
-    """The file is still there only if no run has started, in any process of the command."""
+def leave_notice(path: str, notice: bytes) -> bool:
+    """Returns whether the file is still there, as it is only if no run has started in any process of the command."""
     try:
-        if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):  # an exception is ending this process
-            with open(path, "r+b") as file:
-                file.truncate(file.write(AFTER_A_CRASH))
+        with open(path, "r+b") as file:
+            if file.read() not in NOTICES[NOTICES.index(notice) :]:
+                file.seek(0)
+                file.truncate(file.write(notice))
+    except OSError:
+        return False
+    return True
+
+
+def print_notice(path: str, command_pid: str | None) -> None:
+    try:
+        has_crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+        if has_crashed and leave_notice(path, AFTER_A_CRASH):
             explain_crash(sys.last_value)
         if str(os.getpid()) == command_pid:
             with open(path, "rb") as notice:
@@ -160,6 +177,7 @@ def run_the_hidden_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     if os.environ.get(NOTICE_VARIABLE):
+        leave_notice(os.environ[NOTICE_VARIABLE], NO_TRAINER)
         sys.meta_path.insert(0, TrainerFinder())
         atexit.register(print_notice, os.environ[NOTICE_VARIABLE], os.environ.get(PID_VARIABLE))
     run_the_hidden_sitecustomize()

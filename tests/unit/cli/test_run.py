@@ -11,9 +11,11 @@ from pathlib import Path
 import pytest
 
 from xla_callbacks.cli.run import NOTICE
+from xla_callbacks.integrations._launch.startup import sitecustomize
 
 LAUNCHER = [str(Path(sys.executable).with_name("xla-callbacks")), "run"]
 PYTHON = [sys.executable, "-c"]
+NO_TRAINER = sitecustomize.NO_TRAINER.decode()
 SEEN = "from xla_callbacks.base.flags import note_trainer_seen; note_trainer_seen()"
 SHOW_OPTIONS = """
 from xla_callbacks.base.options import resolve
@@ -69,20 +71,26 @@ def test_a_launcher_inside_a_launcher_adds_to_its_flags():
         ([*PYTHON, "import os; os._exit(4)"], 4),
         ([*PYTHON, "import os; os.kill(os.getpid(), 9)"], -signal.SIGKILL),
         ([*PYTHON, "import subprocess, sys; subprocess.run([sys.executable, '-c', ''])"], 0),
-        (["sh", "-c", "kill -PIPE $$"], -signal.SIGPIPE),
+        (["sh", "-c", '"$0" -c ""; kill -PIPE $$', sys.executable], -signal.SIGPIPE),
     ],
 )
 def test_the_status_passes_through_and_a_missing_trainer_is_mentioned_once(command, status, tmp_path):
     done = launch(*command)
-    assert (done.returncode, done.stderr) == (status, NOTICE)
+    assert (done.returncode, done.stderr) == (status, NO_TRAINER)
+    assert "PYTHONPATH" not in done.stderr
     assert list((tmp_path / "tmp").iterdir()) == []
+
+
+@pytest.mark.parametrize("command", [[sys.executable, "-E", "-c", ""], ["env", "PYTHONPATH=src", *PYTHON, ""]])
+def test_pythonpath_is_blamed_when_it_was_lost(command):
+    assert launch(*command).stderr == NOTICE and "PYTHONPATH" in NOTICE
 
 
 def test_a_python_command_has_given_the_notice_by_the_time_it_exits(tmp_path):
     program = "import atexit, sys; atexit.register(print, 'last words', file=sys.stderr)"
     with open("log", "w") as log:
         subprocess.run([*LAUNCHER, *PYTHON, program], stderr=log, check=True)
-    assert (tmp_path / "log").read_text() == "last words\n" + NOTICE
+    assert (tmp_path / "log").read_text() == "last words\n" + NO_TRAINER
 
 
 def test_a_run_in_any_later_child_counts_as_seen(tmp_path):
@@ -160,10 +168,11 @@ def test_trainers_are_extended_only_under_the_launcher(frameworks):
 
 def test_a_python_without_us_keeps_working_and_says_why_it_is_not_profiled(frameworks):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "other"], check=True)
-    assert launch("other/bin/python", "-c", "").stderr == NOTICE
+    assert launch("other/bin/python", "-c", "").stderr == NO_TRAINER
     done = launch("other/bin/python", "-c", frameworks)
     assert (done.returncode, done.stdout) == (0, "0 0 SourceFileLoader\n")
     assert done.stderr.count("install xla-callbacks there") == 1
+    assert done.stderr.endswith("could not import xla-callbacks.\n")
 
 
 @pytest.mark.parametrize("start", [["train.py"], ["-m", "train"]])
@@ -198,7 +207,7 @@ def test_a_flag_in_front_of_the_command_is_plainly_ours(tmp_path):
     assert launch("--xla_profile=0", "--profiling_steps=1", "echo", "train.py").stderr == ""
 
 
-@pytest.mark.parametrize("command", [[*PYTHON, "1 / 0"], ["sh", "-c", '"$0" -c "1 / 0"; exit 1', sys.executable]])
+@pytest.mark.parametrize("command", [[*PYTHON, "1 / 0"], ["sh", "-c", '"$0" -c "1 / 0"; "$0" -c ""', sys.executable]])
 def test_after_a_crash_the_launcher_is_not_blamed(command):
     *_, error, notice = launch(*command).stderr.splitlines()
     assert error.startswith("ZeroDivisionError") and notice.endswith("before the error above.")
