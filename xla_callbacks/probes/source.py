@@ -1,7 +1,6 @@
 """What the text of a line says about the way in which it reads the device."""
 
 import ast
-import linecache
 from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
@@ -88,8 +87,8 @@ def _variables(call: Call) -> list[ast.Name | ast.Attribute]:
 def _nodes(call: Call) -> Iterator[ast.AST]:
     """Of the statement that begins on that line, without its body. Nothing if there is no source."""
     text = ""
-    for line in range(call.line, call.line + _MOST_LINES):
-        text = f"{text}{linecache.getline(call.file, line)}".lstrip()
+    for lines_later in range(_MOST_LINES):
+        text = f"{text}{call.text(lines_later)}".lstrip()
         for candidate in (text, f"{text}    pass", f"if 0: pass\n{text}    pass"):  # the last is for `elif`
             try:
                 tree = ast.parse(candidate)

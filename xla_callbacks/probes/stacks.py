@@ -7,6 +7,7 @@ import sysconfig
 from types import FrameType
 from typing import NamedTuple
 
+from xla_callbacks.probes import notebook
 from xla_callbacks.schema.findings import Frame, Site
 
 # Libraries even when they are installed from a clone.
@@ -39,10 +40,17 @@ class Call(NamedTuple):
     file: str
     line: int
     owner: str = ""  # the class of a method, where Python knows it
+    timed_cell: int = 0  # the number of a notebook's %%time cell, which `file` does not tell
 
     @property
     def package(self) -> str:
         return self.module.partition(".")[0]
+
+    def text(self, lines_later: int = 0) -> str:
+        """The source of its line or of one below it. Empty if there is none."""
+        line = self.line + lines_later
+        cell = notebook.cell_line(self.file, line, self.timed_cell) if self.timed_cell else None
+        return f"{cell.text}\n" if cell else linecache.getline(self.file, line)
 
 
 Stack = tuple[Call, ...]  # innermost first
@@ -59,7 +67,8 @@ def capture(frame: FrameType | None, line: int | None = None) -> Stack:
         module, code = frame.f_globals.get("__name__") or "", frame.f_code
         if not module.startswith("xla_callbacks."):
             owner = getattr(code, "co_qualname", "").rpartition(".")[0]
-            calls.append(Call(module, code.co_name, code.co_filename, line or frame.f_lineno or 0, owner))
+            cell = notebook.running_timed_cell(code.co_name) if code.co_filename in notebook.TIMED else 0
+            calls.append(Call(module, code.co_name, code.co_filename, line or frame.f_lineno or 0, owner, cell))
         frame, line = frame.f_back, None
     return tuple(calls)
 
@@ -103,12 +112,22 @@ def _is_public(call: Call) -> bool:
 
 
 def frames(stack: Stack) -> tuple[Frame, ...]:
-    return tuple(Frame(call.file, call.line, call.function) for call in reversed(stack))
+    """Outermost first. In a notebook they begin with the cell, and not with the kernel that runs it."""
+    found = [_frame(call) for call in reversed(stack)]
+    cells = (depth for depth, call in enumerate(reversed(stack)) if found[depth].file != call.file)
+    return tuple(found[next(cells, 0) :])
 
 
 def site(stack: Stack, count: int | None, library: str | None) -> Site | None:
     _, user = split(stack)
     if user is None:
         return None
-    source = linecache.getline(user.file, user.line).strip() or None
-    return Site(user.file, user.line, user.function, source, count, library, frames(stack))
+    frame = _frame(user)
+    return Site(frame.file, frame.line, frame.function, user.text().strip() or None, count, library, frames(stack))
+
+
+def _frame(call: Call) -> Frame:
+    if cell := notebook.cell_line(call.file, call.line, call.timed_cell):
+        is_top_level = call.function.startswith(("<module>", "<cell line"))  # the second is Colab's
+        return Frame(cell.file, cell.line, "" if is_top_level else call.function)
+    return Frame(call.file, call.line, call.function)

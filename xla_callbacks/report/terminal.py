@@ -1,22 +1,38 @@
 """What a running job prints. It goes to stderr, so that the job's own output stays as it was."""
 
 import sys
+from typing import TextIO
 
+from xla_callbacks.probes import notebook
 from xla_callbacks.report import lines
+from xla_callbacks.report.blocks import Command
 from xla_callbacks.report.closing import closing
 from xla_callbacks.report.screen import Screen, line, write
 from xla_callbacks.report.views.findings import card
 from xla_callbacks.schema.findings import Finding
 from xla_callbacks.schema.run import Summary
 
+_CELL_WIDTH = 100  # a notebook does not tell its own, and folds a longer line in the middle of a word
+
 
 def print_finding(finding: Finding) -> None:
+    stream, screen = _console()
     # It starts on a line of its own, since a progress bar has probably left the cursor in the middle of one.
-    write([line(), line(("xla-callbacks:", "dim")), *lines.card(card(finding), Screen.of(sys.stderr))], sys.stderr)
+    write([line(), line(("xla-callbacks:", "dim")), *lines.card(card(finding), screen)], stream)
 
 
 def print_closing(summary: Summary, location: str) -> None:
-    write(closing(summary, location, Screen.of(sys.stderr)), sys.stderr)
+    stream, screen = _console()
+    shown = closing(summary, location, screen)
+    if notebook.is_running():
+        python = f"import xla_callbacks; xla_callbacks.load_run({location!r})"
+        shown.append(lines.command(Command("In a new cell", python), lines.LABEL))
+    write(shown, stream)
+
+
+def _console() -> tuple[TextIO, Screen]:
+    """A notebook shows both streams in one place, and paints stderr red even if it says that all is well."""
+    return (sys.stdout, Screen(_CELL_WIDTH)) if notebook.is_running() else (sys.stderr, Screen.of(sys.stderr))
 
 
 def finding_text(finding: Finding) -> str:

@@ -2,9 +2,13 @@
 
 import os
 import sys
+from typing import Any
 
+from xla_callbacks.probes import notebook
+from xla_callbacks.schema import codec
 from xla_callbacks.schema.names import Status
 from xla_callbacks.schema.run import Failure, OutOfMemory, Summary
+from xla_callbacks.schema.trace import TraceAnalysis
 from xla_callbacks.session.session import Session
 from xla_callbacks.storage.writer import RunWriter
 
@@ -22,7 +26,21 @@ def analyse_own_traces(session: Session, writer: RunWriter) -> None:
                 analysis = analyse_traces(
                     [path], thresholds=thresholds, device_kind=setup.topology.device_kind, trainer=setup.trainer
                 )
+                if notebook.shell():  # only this process knows the cells behind the trace's file names
+                    analysis = codec.checked(_with_cells(codec.as_dict(analysis)), TraceAnalysis)
                 writer.set_analysis(trace.path, analysis)
+
+
+def _with_cells(value: Any) -> Any:
+    """A document's plain values, with each site that lies in a notebook named by its cell."""
+    match value:
+        case {"file": str(file), "line": int(line)} if cell := notebook.cell_line(file, line):
+            return value | {"file": cell.file, "line": cell.line, "source": cell.text.strip() or None}
+        case dict():
+            return {key: _with_cells(each) for key, each in value.items()}
+        case list():
+            return [_with_cells(each) for each in value]
+    return value
 
 
 def write_page(session: Session, writer: RunWriter, summary: Summary) -> str | None:

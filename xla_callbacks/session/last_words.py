@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import sys
 from collections import Counter
 
 from xla_callbacks.base.faults import ignoring_our_errors
@@ -11,6 +10,7 @@ from xla_callbacks.diagnosis.advice.catalogue import worded
 from xla_callbacks.diagnosis.out_of_memory import Circumstances, explained
 from xla_callbacks.measure.ledger import Ledger
 from xla_callbacks.measure.shortage import read_shortage
+from xla_callbacks.probes import notebook
 from xla_callbacks.schema.findings import Finding
 from xla_callbacks.schema.memory import Shortage, TensorRole
 from xla_callbacks.schema.names import Pause, Phase, Trainer
@@ -87,8 +87,7 @@ def _was_evaluating(ledger: Ledger, *, has_open_step: bool) -> bool:
 def say_after_the_traceback(finding: Finding) -> None:
     """Python prints that just before it exits, and a notebook at the end of the cell."""
     _unsaid[os.getpid()] = finding
-    ipython = sys.modules.get("IPython")
-    if shell := ipython and getattr(ipython, "get_ipython", lambda: None)():
+    if shell := notebook.shell():
 
         def after_cell(*result: object) -> None:
             shell.events.unregister("post_run_cell", after_cell)

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from xla_callbacks.base import urls
 from xla_callbacks.base.faults import ignoring_our_errors
 from xla_callbacks.measure.wall_clock import OwnSeconds, extended, start_up_parts, wall_clock, wall_parts
+from xla_callbacks.probes import notebook
 from xla_callbacks.runtime import xla_start
 from xla_callbacks.schema import codec
 from xla_callbacks.schema.account import ClockEnd, ClockStart, WallClock, WallParts
@@ -27,8 +28,7 @@ _latest: dict[tuple[int, int], Callable[[], None] | None] = {}
 
 
 def is_interactive() -> bool:
-    ipython = sys.modules.get("IPython")
-    return hasattr(sys, "ps1") or bool(ipython and getattr(ipython, "get_ipython", lambda: None)())
+    return hasattr(sys, "ps1") or notebook.shell() is not None
 
 
 class ProcessClock:
