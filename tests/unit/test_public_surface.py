@@ -9,6 +9,7 @@ import pytest
 import xla_callbacks
 from tests import reference
 from xla_callbacks.cli.main import main
+from xla_callbacks.schema.merged import MergedRun
 from xla_callbacks.schema.names import Kind
 
 OPTIONS = {
@@ -49,6 +50,7 @@ def test_the_names():
         "Profiler",
         "Thresholds",
         "add_arguments",
+        "load_run",
         "options_from",
         "scope",
         "static_shapes",
@@ -66,6 +68,13 @@ def test_the_profiler():
         "paused": [],
         "summary": [],
     }
+
+
+def test_a_loaded_run():
+    """Its other attributes are the keys of `report --json`. Its tables' columns are pinned to the manual."""
+    assert list(inspect.signature(xla_callbacks.load_run).parameters) == ["path", "more_paths"]
+    run = inspect.signature(xla_callbacks.load_run).return_annotation
+    assert {name for name in {*dir(run)} - {*dir(MergedRun)} if not name.startswith("_")} == {"location", "table"}
 
 
 def test_the_thresholds():

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.unit.manual import blocks
+from tests.unit.manual import ROOT, blocks
 from tests.xla.harness import alarms, fresh
 
 SNIPPETS = [block for block in blocks("python") if not block.text.startswith("# before")]
@@ -14,6 +14,7 @@ FIXES = [block for block in blocks("python") if block.text.startswith("# before"
 def run_snippet(text):
     """With the names that the manual leaves to the reader."""
     import argparse
+    import shutil
     import sys
 
     import accelerate
@@ -26,6 +27,8 @@ def run_snippet(text):
     from xla_callbacks.integrations.lightning import XLAProfiler
 
     tpu.num_available_devices = lambda: 1
+    if "load_run(" in text:
+        shutil.copytree(ROOT / "tests" / "stored" / "real" / "recompiling", "runs/a")
     sys.argv = ["train.py", "--xla_profile", *(["--output_dir", "out"] if "HfArgumentParser" in text else [])]
     model, arguments = Model(), transformers.TrainingArguments("out", report_to="none")
     names = {name: getattr(xla_callbacks, name) for name in ("Profiler", "Thresholds")}

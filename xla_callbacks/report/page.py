@@ -3,7 +3,7 @@
 import functools
 
 import jinja2
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from xla_callbacks.base.text import percent, plain
 from xla_callbacks.report.views.document import report_on
@@ -11,8 +11,14 @@ from xla_callbacks.schema.run import Summary
 from xla_callbacks.schema.trace import TraceAnalysis
 
 
-def render_page(document: Summary | TraceAnalysis, location: str) -> str:
-    return _environment().get_template("page.html").render(report=report_on(document, location))
+def render_page(document: Summary | TraceAnalysis, location: str, *, compact: bool = False) -> str:
+    return _environment().get_template("page.html").render(report=report_on(document, location), compact=compact)
+
+
+def render_frame(run: Summary, location: str, *, caption: str) -> str:
+    """The page as a piece of another, such as a notebook."""
+    page = escape(render_page(run, location, compact=True))  # as an attribute, which keeps its line breaks
+    return _environment().get_template("frame.html").render(page=page, caption=caption)
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from xla_callbacks.schema.names import Activity, Kind, Phase, Severity
 class Frame(Struct, frozen=True):
     """One line of a Python stack."""
 
-    file: str
+    file: str  # a path, or in a notebook such as "cell 7"
     line: int
     function: str
 
@@ -55,6 +55,9 @@ class Finding(Struct):
     sites: list[Site] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
     projected_seconds_lost: float | None = None  # by the last step that the trainer plans
+
+    def __repr__(self) -> str:
+        return f"<Finding {self.severity} {self.kind}: {self.message!r}>"
 
     @property
     def identity(self) -> tuple[Kind, Phase, str]:

@@ -1,4 +1,4 @@
-"""What every front end shares: its options, its run, and `summary()`."""
+"""What every front end shares: its options, its run, `summary()`, and how it shows in a notebook."""
 
 import contextlib
 import dataclasses
@@ -11,6 +11,7 @@ from typing import Any
 
 from xla_callbacks.base.faults import Faults
 from xla_callbacks.base.options import Options, resolve
+from xla_callbacks.probes import notebook
 from xla_callbacks.schema import codec
 from xla_callbacks.schema.names import FigureName, Pause, Phase
 from xla_callbacks.schema.run import Summary, Throughput
@@ -18,6 +19,8 @@ from xla_callbacks.session.context import Context
 from xla_callbacks.session.host_batches import HostBatches
 from xla_callbacks.session.lifecycle import LiveRun
 from xla_callbacks.storage.layout import SUMMARY
+
+_NO_RUN = "no run has begun in this process; to see one in spawned processes, set profiling_dir"
 
 
 class FrontEnd:
@@ -41,9 +44,25 @@ class FrontEnd:
         """The latest run's `summary.json` as a dict, up to the last step that the device has finished."""
         if self._last_run is not None:
             return codec.as_dict(self._last_run.current_summary())
-        why = "no run has begun in this process; that of a spawned one needs profiling_dir"
-        nothing_yet = Summary(steps=0, samples=0, throughput=Throughput(), absent={FigureName.THROUGHPUT: why})
+        nothing_yet = Summary(steps=0, samples=0, throughput=Throughput(), absent={FigureName.THROUGHPUT: _NO_RUN})
         return codec.as_dict(self._summary_of_spawned_run() or nothing_yet)
+
+    def __repr__(self) -> str:
+        from xla_callbacks.report.inline import in_a_line
+
+        # As of the last review: a debugger or a log may ask for this in the middle of a step.
+        run = self._last_run.summary() if self._last_run else self._summary_of_spawned_run()
+        return f"<{type(self).__name__}: {in_a_line(run) if run else _NO_RUN}>"
+
+    def _repr_html_(self) -> str | None:
+        """The report on the latest run. Before there is one, a notebook shows `repr`."""
+        from xla_callbacks.report.inline import in_a_cell
+        from xla_callbacks.report.loaded_run import load_run
+
+        if self._last_run is not None:
+            return in_a_cell(codec.checked(self.summary(), Summary), self._last_run._writer.location)
+        folder = self._options.profiling_dir
+        return load_run(folder)._repr_html_() if folder and self._summary_of_spawned_run() else None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, also one for another process, has the options and no run."""
@@ -73,7 +92,9 @@ class FrontEnd:
             if evaluation_only and folder == self._joinable_in and last is not None and last.reopen(known.loggers):
                 self._run, self._told = last, _news(last)
             else:
-                self._run = self._last_run = LiveRun(self._options, known)
+                silenced = notebook.with_later_versions(self._options.profiling_silence)
+                options = dataclasses.replace(self._options, profiling_silence=silenced)
+                self._run = self._last_run = LiveRun(options, known)
                 self._run.session.accountant.use(self._host_batches())
                 self._joinable_in, self._told = folder, None
         return self._run

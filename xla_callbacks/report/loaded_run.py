@@ -1,0 +1,78 @@
+"""`load_run`: a run folder as a Python object."""
+
+import os
+
+from msgspec.structs import asdict
+
+from xla_callbacks.base import urls
+from xla_callbacks.base.errors import InputError
+from xla_callbacks.report import inline, loading, tables
+from xla_callbacks.report.logs import run_from_log
+from xla_callbacks.schema.merged import MergedRun
+from xla_callbacks.storage.stores import open_store
+
+
+class Run(MergedRun, kw_only=True):
+    """A run, with all of its ranks merged. In a notebook it shows its report.
+
+    Each key of `xla-callbacks report --json` is an attribute, as in `run.findings` and
+    `run.throughput.steady_samples_per_second`. A figure that was not measured is None.
+    """
+
+    location: str  # where it was read from, without credentials
+
+    def table(self, name: tables.TableName) -> list[tables.Row]:
+        """The "windows", "findings", "compiles" or "ranks", as flat rows for `pandas.DataFrame` or `csv.DictWriter`."""
+        return tables.table(self, name)
+
+    def __repr__(self) -> str:
+        return f"<Run {self.location!r}: {inline.in_a_line(self)}>"
+
+    def _repr_html_(self) -> str:
+        fields = {name: getattr(self, name) for name in MergedRun.__struct_fields__}
+        return inline.in_a_cell(MergedRun(**fields), self.location)
+
+
+def load_run(path: str | os.PathLike[str], *more_paths: str | os.PathLike[str]) -> Run:
+    """Read the latest attempt of a run, as `xla-callbacks report` does. This needs no torch.
+
+    Args:
+        path: a run folder or a folder that holds one, a saved `report --json`, or the log of a job that ran out of
+            memory. It may be an fsspec URL.
+        more_paths: the folders of the job's other hosts, if they share no disk.
+
+    Raises:
+        FileNotFoundError: a path does not exist.
+        OSError: its storage cannot be reached.
+        ValueError: it holds no run, or several, or one that is damaged.
+    """
+    paths = [os.fsdecode(each) for each in (path, *more_paths)]
+    if not all(paths):
+        raise ValueError("load_run needs the path of a run folder, and was given an empty one")
+    try:
+        run, location = _from_a_log(paths) if loading.are_traces(paths) else loading.load(paths)
+    except InputError as error:
+        for each in paths:
+            _check_that_it_exists(each)
+        raise ValueError(str(error)) from None
+    return Run(**asdict(run), location=location)
+
+
+def _from_a_log(paths: list[str]) -> tuple[MergedRun, str]:
+    for path in paths:
+        if failed := run_from_log(path):
+            return failed, urls.redacted(path)
+    raise InputError(
+        f"{urls.redacted(paths[0])} holds no run. Give the folder that the run named when it ended, which has its "
+        "summary.json. A trace by itself is read by `xla-callbacks report`."
+    )
+
+
+def _check_that_it_exists(path: str) -> None:
+    store = open_store(path)
+    try:
+        exists = store.exists("")
+    except Exception as error:  # each storage client has errors of its own
+        raise OSError(f"cannot read {urls.redacted(path)} ({urls.reason(error, path)})") from None
+    if not exists:
+        raise FileNotFoundError(f"{store.locate()} does not exist") from None
