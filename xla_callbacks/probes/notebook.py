@@ -41,16 +41,19 @@ def cell_line(file: str, line: int, timed_cell: int = 0) -> CellLine | None:
     """None if `file` is no cell. `timed_cell` is what `running_timed_cell` gave while that code ran."""
     if timed_cell:
         return CellLine(_name(timed_cell), line + 1, _typed_line(timed_cell, line + 1))
-    entry = linecache.cache.get(file, ())
-    if len(entry) != 4 or entry[1] is not None:  # a file on a disk has a time of change
+    if not shell() or not (code := "".join(linecache.getlines(file)).rstrip()):
         return None
-    code = "".join(entry[2]).rstrip()
     for number, typed, translated in _history():
         if code == translated.rstrip():
             return CellLine(_name(number), line, linecache.getline(file, line))
         if typed.startswith("%%") and code == typed.partition("\n")[2].rstrip():  # as under %%capture
             return CellLine(_name(number), line + 1, linecache.getline(file, line))
     return None
+
+
+def function_in_cell(name: str) -> str:
+    """A cell's own statements are in no function, whatever the kernel calls them."""
+    return "" if name.startswith(("<module>", "<cell line")) else name
 
 
 def running_timed_cell(function: str) -> int:

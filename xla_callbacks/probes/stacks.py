@@ -127,7 +127,6 @@ def site(stack: Stack, count: int | None, library: str | None) -> Site | None:
 
 
 def _frame(call: Call) -> Frame:
-    if cell := notebook.cell_line(call.file, call.line, call.timed_cell):
-        is_top_level = call.function.startswith(("<module>", "<cell line"))  # the second is Colab's
-        return Frame(cell.file, cell.line, "" if is_top_level else call.function)
+    if not is_library(call.package, call.file) and (cell := notebook.cell_line(call.file, call.line, call.timed_cell)):
+        return Frame(cell.file, cell.line, notebook.function_in_cell(call.function))
     return Frame(call.file, call.line, call.function)

@@ -34,8 +34,9 @@ def analyse_own_traces(session: Session, writer: RunWriter) -> None:
 def _with_cells(value: Any) -> Any:
     """A document's plain values, with each site that lies in a notebook named by its cell."""
     match value:
-        case {"file": str(file), "line": int(line)} if cell := notebook.cell_line(file, line):
-            return value | {"file": cell.file, "line": cell.line, "source": cell.text.strip() or None}
+        case {"file": str(file), "line": int(line), "function": str(name)} if cell := notebook.cell_line(file, line):
+            place = {"file": cell.file, "line": cell.line, "function": notebook.function_in_cell(name)}
+            return value | place | {"source": cell.text.strip() or None}
         case dict():
             return {key: _with_cells(each) for key, each in value.items()}
         case list():

@@ -22,7 +22,7 @@ LOOP = "for batch in loader:\n    loss = model(batch)\n    print(loss.item())\n 
 
 @pytest.fixture
 def run_cell(monkeypatch):
-    """Keeps a cell as IPython does, and runs `code` of it. `here()` gives the stack."""
+    """Keeps a cell as IPython 7 does, and runs `code` of it. `here()` gives the stack."""
     history = SimpleNamespace(input_hist_raw=[""], input_hist_parsed=[""])
     shell = SimpleNamespace(history_manager=history, displayhook=SimpleNamespace(prompt_count=0))
     monkeypatch.setitem(sys.modules, "IPython", SimpleNamespace(get_ipython=lambda: shell))
@@ -34,7 +34,7 @@ def run_cell(monkeypatch):
         history.input_hist_parsed.append("get_ipython().run_cell_magic(...)" if code else typed)
         code = code or typed
         if file and file not in notebook.TIMED:
-            monkeypatch.setitem(linecache.cache, file, (len(code), None, f"{code}\n".splitlines(True), file))
+            monkeypatch.setitem(linecache.cache, file, (len(code), 1.0, f"{code}\n".splitlines(True), file))
         if file:
             exec(compile(code, file, "exec"), names)
         return names.get("stack")
@@ -82,8 +82,8 @@ def test_a_function_of_an_earlier_timed_cell(run_cell):
 
 def test_the_sites_of_a_trace(run_cell):
     run_cell("x = 1\ny = x + 1", FILES[0])
-    ours, other = {"file": FILES[0], "line": 2, "source": None}, {"file": "model.py", "line": 2}
-    renamed = {"file": "cell 1", "line": 2, "source": "y = x + 1"}
+    ours, other = ({"file": file, "line": 2, "function": "<cell line: 0>"} for file in (FILES[0], "model.py"))
+    renamed = {"file": "cell 1", "line": 2, "function": "", "source": "y = x + 1"}
     assert _with_cells({"ops": [{"site": ours}, {"site": other}]}) == {"ops": [{"site": renamed}, {"site": other}]}
 
 
