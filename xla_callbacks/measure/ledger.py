@@ -6,6 +6,7 @@ from collections import Counter
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from xla_callbacks.measure.batch_times import BatchTimes
 from xla_callbacks.measure.device import TimedSpan
 from xla_callbacks.measure.pauses import PausesByKind, with_pause
 from xla_callbacks.measure.warmup import Warmup
@@ -64,6 +65,7 @@ class PhaseAccount:
         self.host_ops: Counter[str] = Counter()
         self.start_up_host_ops: Counter[str] = Counter()
         self.last: Step | None = None
+        self.last_is_steady = False
         self.unfinished: TimedSpan | None = None  # the running step's time before a pause or a skipped batch
         self.follows: Pause | None = None
         self._unsummed: list[Totals] = []
@@ -96,7 +98,8 @@ class PhaseAccount:
         )
         self.follows = None
         self._unsummed.append(step.totals)
-        if not self.warmup.is_steady(step):
+        self.last_is_steady = self.warmup.is_steady(step)
+        if not self.last_is_steady:
             self.unsteady += step.totals
         if step.host_ops:
             self.host_ops = self.host_ops + Counter(step.host_ops)
@@ -121,6 +124,8 @@ class Ledger:
         self.events: tuple[PauseEvent, ...] = ()
         self.evaluated = NOTHING  # whole evaluations, with the time around their batches
         self.evaluations = 0
+        self.batch_times = BatchTimes()
+        self._new_batches: list[tuple[Step, bool]] = []  # not yet in `batch_times`
         self._window_steps, self._first_trainer_step = window_steps, first_trainer_step
         self._is_on_the_clock = False
         self._began: float | None = None
@@ -131,6 +136,7 @@ class Ledger:
     def copy(self) -> "Ledger":
         twin = copy.copy(self)
         twin.training, twin.evaluation, twin.pauses = self.training.copy(), self.evaluation.copy(), dict(self.pauses)
+        twin._new_batches = []
         return twin
 
     @property
@@ -159,6 +165,11 @@ class Ledger:
     def seconds(self) -> float:
         return self.training.totals.seconds + sum(self.pauses.values())
 
+    @property
+    def open_evaluation(self) -> Totals:
+        """The batches of an evaluation that has not ended."""
+        return self.evaluation.totals - self._before_evaluation
+
     def add(self, items: list[TimedSpan | Notice]) -> Measured:
         measured, training, train = Measured(), self.training, Phase.TRAIN
         for item in items:
@@ -180,6 +191,8 @@ class Ledger:
                     self._close_window(measured)
         training.sum_up()
         self.evaluation.sum_up()
+        if self._new_batches:
+            self.batch_times, self._new_batches = self.batch_times.plus(self._new_batches), []
         return measured
 
     def open_window(self) -> WindowTotals | None:
@@ -235,6 +248,7 @@ class Ledger:
         kind = Pause.EVALUATION if spent_on is Phase.EVAL else spent_on if isinstance(spent_on, Pause) else Pause.OTHER
         if spent_on is Phase.EVAL and (step := self.evaluation.add(timed)):
             measured.steps.append(step)
+            self._new_batches.append((step, self.evaluation.last_is_steady))
         if spent_on is not None or self._is_on_the_clock:
             self._sum_pause(None if spent_on is None else kind, timed.totals)
         if not self._is_on_the_clock or self._began is None:

@@ -88,7 +88,8 @@ class Rates(Struct, frozen=True):
         }
         if (parts := totals.parts) and totals.seconds > 0:
             figures |= {f"xla/time/{part}_fraction": seconds / totals.seconds for part, seconds in parts.items()}
-            figures |= {"xla/compiles": totals.compiles, "xla/device_reads": totals.reads}
+            reads = totals.reads if totals.counts_graphs else None
+            figures |= {"xla/compiles": totals.compiles, "xla/device_reads": reads}
             if totals.busy_seconds is not None:
                 figures["xla/device_busy_fraction"] = min(1.0, totals.busy / totals.seconds)
         return figures | {
@@ -98,7 +99,7 @@ class Rates(Struct, frozen=True):
         }
 
     def window(self, window: WindowTotals, memory: Memory) -> Window:
-        totals, steady, on_device = window.totals, window.steady, window.totals.on_device
+        totals, steady = window.totals, window.steady
         return Window(
             first_step=window.first_step,
             last_step=window.last_step,
@@ -114,9 +115,9 @@ class Rates(Struct, frozen=True):
             input_seconds=totals.input,
             device_busy_seconds=totals.busy_seconds,
             cpu_seconds=totals.cpu,
-            compiles=totals.compiles if on_device else None,
-            executions=totals.executions if on_device else None,
-            device_reads=totals.reads if on_device else None,
+            compiles=totals.compiles if totals.on_device else None,
+            executions=totals.executions if totals.counts_graphs else None,
+            device_reads=totals.reads if totals.counts_graphs else None,
             steady_steps=steady.steps,
             steady_seconds=steady.seconds,
             steady_samples=self.count(steady, Unit.SAMPLES),

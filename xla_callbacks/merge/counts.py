@@ -11,10 +11,11 @@ from copy import copy
 from msgspec.structs import replace
 
 from xla_callbacks.diagnosis.ranks.rank import CountsSoFar, Rank
+from xla_callbacks.measure.latency import of_all_ranks
 from xla_callbacks.measure.tokens import with_real_tokens
 from xla_callbacks.measure.windows import ratio, total
 from xla_callbacks.schema.names import Basis, FigureName, Status, Unit
-from xla_callbacks.schema.run import Epoch, Evaluations, Summary, Window
+from xla_callbacks.schema.run import BatchGroup, Epoch, Evaluations, Summary, Window
 
 
 def count_all_ranks(run: Summary, ranks: Sequence[Rank], *, complete: bool) -> None:
@@ -177,5 +178,16 @@ def _evaluation(ranks: Sequence[Rank]) -> Evaluations | None:
     own, job = first.evaluation, copy(first.evaluation)
     job.samples = _whole(samples)
     job.samples_per_second = ratio(job.samples, own.seconds)
-    job.steady_samples_per_second = _times(own.steady_samples_per_second, ratio(job.samples, own.samples))
+    scale = ratio(job.samples, own.samples)
+    job.steady_samples_per_second = _times(own.steady_samples_per_second, scale)
+    job.steady_tokens_per_second = _times(own.steady_tokens_per_second, scale)
+    job.warm = own.warm and _scaled_group(own.warm, scale)
+    job.first = own.first and _scaled_group(own.first, scale)
+    job.windows = [_scaled_group(window, scale) for window in own.windows]
+    job.latency = of_all_ranks(rank.summary.evaluation.latency for rank in ranks if rank.summary.evaluation)
     return job
+
+
+def _scaled_group(group: BatchGroup, scale: float | None) -> BatchGroup:
+    samples, tokens = _times(group.samples_per_second, scale), _times(group.tokens_per_second, scale)
+    return replace(group, samples_per_second=samples, tokens_per_second=tokens)

@@ -89,15 +89,21 @@ class Part(OpenWord):
 
     @property
     def label(self) -> str:
-        """How people read it."""
+        """How people read it, under torch_xla."""
         return _PART_LABELS.get(self, self.value)
+
+    def label_on(self, runtime: "RuntimeName", *, on_cpu: bool = False) -> str:
+        """Only torch_xla builds a graph in every step. PyTorch launches each op, or on a CPU computes it at once."""
+        if self is Part.TRACING and runtime is not RuntimeName.XLA:
+            return "computing" if on_cpu else "running Python and launching ops"
+        return self.label
 
 
 STEP_PARTS = (Part.INPUT, Part.TRANSFER, Part.TRACING, Part.COMPILE, Part.DEVICE_WAIT)
 _PART_LABELS = {
     Part.INPUT: "waiting for input",
     Part.TRANSFER: "copying to the device",
-    Part.TRACING: "tracing the graph",
+    Part.TRACING: "building the graph",
     Part.COMPILE: "compiling",
     Part.DEVICE_WAIT: "waiting for the device",
 }

@@ -123,8 +123,30 @@ class Counts(Struct, kw_only=True):
     fallbacks: dict[str, int] | None = None  # calls, by op
 
 
+class Latency(Struct, kw_only=True, frozen=True):
+    """How long an evaluation batch takes after warm-up, without its wait for input."""
+
+    batches: int  # on the rank that timed most
+    median_seconds: float | None = None  # each of these three is None with too few batches
+    p90_seconds: float | None = None
+    p99_seconds: float | None = None
+    min_seconds: float
+    max_seconds: float
+    histogram: dict[int, int]  # the batches of all ranks; key k holds those nearest to 2 ** (k / 32) seconds
+
+
+class BatchGroup(Struct, kw_only=True, frozen=True):
+    """Some evaluation batches, and their rate."""
+
+    batches: int
+    seconds: float
+    compile_seconds: float | None = None
+    samples_per_second: float | None = None
+    tokens_per_second: float | None = None
+
+
 class Evaluations(Struct, kw_only=True):
-    """All evaluations of a run together."""
+    """All evaluations and predictions of a run together."""
 
     runs: int = 0
     batches: int = 0
@@ -135,6 +157,28 @@ class Evaluations(Struct, kw_only=True):
     device_reads: int | None = None
     steady_samples_per_second: float | None = None  # of the batches after warm-up that compiled nothing
     counts_after_warmup: Counts | None = None  # its steps are batches
+    steady_tokens_per_second: float | None = None
+    why_not_steady: str | None = None  # if `steady_time` is None
+    time: StepTime | None = None
+    steady_time: StepTime | None = None
+    first: BatchGroup | None = None  # up to the first batch whose work ran
+    warm: BatchGroup | None = None  # the steady batches; if most compiled, all after the first
+    windows: list[BatchGroup] = field(default_factory=list)  # of equally many warm batches
+    latency: Latency | None = None  # of the warm batches
+
+    @property
+    def warm_samples_per_second(self) -> float | None:
+        """Release 0.1.0 wrote only the steady rate."""
+        return self.warm.samples_per_second if self.warm else self.steady_samples_per_second
+
+
+class FieldShapes(Struct, frozen=True):
+    """The shapes that one array of a batch has had: the least and the most of each dimension."""
+
+    path: str
+    dtype: str
+    least: tuple[int, ...]
+    most: tuple[int, ...]
 
 
 class PauseEvent(Struct, frozen=True):
@@ -240,6 +284,7 @@ class Summary(Struct, kw_only=True):
     counts_after_warmup: Counts | None = None
     compile_causes: list[CompilesOfCause] | None = None
     batch_lengths: LengthCounts | None = None
+    batch_shapes: dict[Phase, list[FieldShapes]] = field(default_factory=dict)
     repairs: Repairs | None = None  # None without `xla_repair`
     evaluation: Evaluations | None = None
     events: list[PauseEvent] = field(default_factory=list)
@@ -258,6 +303,15 @@ class Summary(Struct, kw_only=True):
     @property
     def trainer(self) -> Trainer:
         return Trainer(str(self.settings.get("trainer") or Trainer.LOOP))
+
+    @property
+    def computes_on_host(self) -> bool:
+        """PyTorch on the CPU: there is no device to wait for, to copy to or to keep busy."""
+        return self.runtime is RuntimeName.TORCH and (self.topology.device_kind or "").lower() == "cpu"
+
+    def label_of(self, part: Part) -> str:
+        """How people read a part of this run's steps."""
+        return part.label_on(self.runtime, on_cpu=self.computes_on_host)
 
     @property
     def silenced(self) -> list[str]:

@@ -49,9 +49,23 @@ def test_an_evaluation_with_no_training(kind, call):
     evaluation = run.summary["evaluation"]
     assert (run.summary["steps"], evaluation["batches"], evaluation["samples"]) == (0, 3, EVAL_ROWS)
     assert evaluation["samples_per_second"] == pytest.approx(EVAL_ROWS / evaluation["seconds"])
+    # On one device, Lightning puts no barrier between these batches, so their own times say nothing.
+    assert (evaluation["first"] is None) == (kind == "lightning" and call != "predict")
     assert phases(run) == [("eval", 2, 3)]
     # The Trainer logs nothing of a prediction, so neither do we.
     assert len(run.curve("xla/eval_samples_per_second")) == ((kind, call) != ("huggingface", "predict"))
+
+
+def validating_with_a_barrier():
+    import torch_xla
+
+    methods = {"on_validation_batch_end": lambda *details: torch_xla.sync()}
+    return calling("lightning", NO_TRACE, ["validate"], evaluate=True, methods=methods)
+
+
+def test_a_barrier_gives_lightnings_validation_a_first_and_a_warm_rate():
+    evaluation = quietly(validating_with_a_barrier).summary["evaluation"]
+    assert evaluation["first"]["compile_seconds"] > 0 and evaluation["warm"]["samples_per_second"] > 0
 
 
 @pytest.mark.parametrize("kind", TRAINERS)
