@@ -8,13 +8,19 @@ from xla_callbacks.runtime.connect import Place
 from xla_callbacks.schema.names import Trainer
 from xla_callbacks.schema.run import Summary
 from xla_callbacks.session.context import Context, Logger, device_of
+from xla_callbacks.session.speed_settings import collator_settings, environment_settings, model_settings
 
 _SETTINGS = (
     "per_device_train_batch_size",
+    "per_device_eval_batch_size",
     "bf16",
+    "bf16_full_eval",
+    "fp16",
+    "max_grad_norm",
     "gradient_checkpointing",
     "optim",
     "torch_compile",
+    "torch_compile_backend",
     "logging_steps",
     "dataloader_drop_last",
     "eval_accumulation_steps",
@@ -31,6 +37,10 @@ def context_of(trainer: Any, loggers: list[Logger]) -> Context:
     settings |= {name: getattr(args, name) for name in _OPTIONAL_SETTINGS if hasattr(args, name)}
     if args.auto_find_batch_size:
         settings["per_device_train_batch_size"] = trainer._train_batch_size
+    settings |= model_settings(trainer.model, [trainer.optimizer]) | collator_settings(trainer.data_collator)
+    del settings["collator.pad_to_multiple_of"]  # `_padding_settings` has it
+    if not trainer.is_in_train:  # training notes that of its own loader
+        settings["num_workers"] = args.dataloader_num_workers
     return Context(
         trainer=Trainer.HUGGINGFACE,
         folder=args.output_dir,
@@ -42,7 +52,7 @@ def context_of(trainer: Any, loggers: list[Logger]) -> Context:
         planned_steps=state.max_steps if state.max_steps > 0 else None,
         models=[trainer.model],
         optimizers=[trainer.optimizer],
-        settings=settings | _padding_settings(trainer),
+        settings=settings | _padding_settings(trainer) | environment_settings(),
     )
 
 

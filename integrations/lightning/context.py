@@ -8,6 +8,7 @@ from xla_callbacks.integrations import _backends
 from xla_callbacks.runtime.connect import Place
 from xla_callbacks.schema.names import Trainer
 from xla_callbacks.session.context import Context, Logger, device_of
+from xla_callbacks.session.speed_settings import collator_settings, environment_settings, model_settings
 
 
 def context_of(trainer: Any) -> Context:
@@ -28,8 +29,19 @@ def context_of(trainer: Any) -> Context:
             "precision": trainer.precision,
             "strategy": type(trainer.strategy).__name__,
             "log_every_n_steps": trainer.log_every_n_steps,
+            "gradient_clip_val": trainer.gradient_clip_val,
+            **model_settings(trainer.lightning_module, trainer.optimizers),
+            **_collator_settings(trainer),
+            **environment_settings(),
         },
     )
+
+
+def _collator_settings(trainer: Any) -> dict[str, object]:
+    """Of the first loader of the running loop. A device loader keeps the user's as `_loader`."""
+    loaders = getattr(getattr(trainer._active_loop, "_combined_loader", None), "flattened", None) or [None]
+    collator = getattr(getattr(loaders[0], "_loader", loaders[0]), "collate_fn", None)
+    return collator_settings(collator) if collator is not None else {}
 
 
 def logger_step_of(trainer: Any) -> int:

@@ -1,0 +1,45 @@
+"""Settings that bear on speed, read from a model, its optimizers and its collator. `compare` lists what differs."""
+
+import functools
+import os
+from collections.abc import Iterable
+from typing import Any
+
+_VARIABLES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_FLAGS", "LIBTPU_INIT_ARGS")
+_OF_A_COLLATOR = ("padding", "max_length", "pad_to_multiple_of", "padding_free")
+
+
+def model_settings(model: Any, optimizers: Iterable[Any]) -> dict[str, object]:
+    """It reads attributes, and no tensor's values."""
+    modules = [vars(module) for module in model.modules()]
+    attention = (getattr(module.get("config"), "_attn_implementation", None) for module in modules)
+    return {
+        "attn_implementation": _listed(each for each in attention if isinstance(each, str)),
+        "parameter_dtype": _listed(str(each.dtype).removeprefix("torch.") for each in model.parameters()),
+        # What `torch.compile(module)`, `module.compile()` and Lightning leave behind.
+        "model_compiled": any(
+            module.get(sign) is not None
+            for module in modules
+            for sign in ("dynamo_ctx", "_compiled_call_impl", "_compiler_ctx")
+        ),
+        "optimizer": _listed(type(getattr(each, "optimizer", each)).__name__ for each in optimizers if each),
+    }
+
+
+def collator_settings(collator: Any) -> dict[str, object]:
+    """Its name, and how it pads if it says so, as those of transformers do."""
+    given = collator.keywords if isinstance(collator, functools.partial) else {}
+    function = collator.func if isinstance(collator, functools.partial) else collator
+    settings: dict[str, object] = {"collator": getattr(function, "__name__", type(function).__name__)}
+    for name in _OF_A_COLLATOR:
+        value = given.get(name, getattr(collator, name, None))
+        settings[f"collator.{name}"] = value if isinstance(value, str | int) else None
+    return settings
+
+
+def environment_settings() -> dict[str, object]:
+    return {name: os.environ.get(name) for name in _VARIABLES}
+
+
+def _listed(names: Iterable[str]) -> str | None:
+    return ", ".join(sorted(set(names))) or None
