@@ -56,7 +56,6 @@ class Card:
     scope: str
     places: Sequence[SourcePlace]
     cost: str
-    method: str  # how the cost was estimated
     fix: str
     stacks: Sequence[ThreadStack]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from xla_callbacks.base.text import counted, number
 from xla_callbacks.measure.windows import ratio
-from xla_callbacks.report.figures import fallback_calls, only_evaluated, usual_time, why_absent, why_unjudged
+from xla_callbacks.report.figures import fallback_calls, is_lazy, only_evaluated, usual_time, why_absent, why_unjudged
 from xla_callbacks.report.views.words import joined
 from xla_callbacks.schema.names import Basis, FigureName, Severity
 from xla_callbacks.schema.run import Counts, Summary
@@ -72,11 +72,13 @@ def _after_warmup(
         for phase, counts in (("training", training), ("evaluation", evaluation)):
             if counts:
                 if (value := pick(counts)) is None:
-                    return Measurement(None, reason or f"nothing ran on XLA in {phase}")
+                    unseen = f"nothing ran on XLA in {phase}" if is_lazy(run) else "this runtime does not count them"
+                    return Measurement(None, reason or unseen)
                 values[phase] = value
         remark = joined(
             FigureName.COUNTS in run.estimated and "estimated",
-            *(f"{number(value)} in {phase}" for phase, value in values.items() if evaluation),
+            *(f"{number(value)} in {phase}" for phase, value in values.items() if training and evaluation),
+            not training and "in evaluation, where a step is a batch",
             run.evaluation and not evaluation and f"training only: {_UNCOUNTED}",
         )
         return Measurement(combine(values.values()), remark)
@@ -88,9 +90,11 @@ def _steady_rate(run: Summary) -> Measurement:
     """Of training, unless the run only evaluated."""
     if run.evaluation and only_evaluated(run):
         if (value := run.evaluation.steady_samples_per_second) is None:
-            counts_samples = run.evaluation.samples is not None
-            return Measurement(None, "evaluation has no steady rate" if counts_samples else "no samples were counted")
-        return Measurement(value, joined(FigureName.EVALUATION in run.estimated and "estimated", "in evaluation"))
+            if run.evaluation.samples is None:
+                return Measurement(None, "no samples were counted")
+            return Measurement(None, run.evaluation.why_not_steady or "evaluation has no warm rate")
+        estimated = FigureName.EVALUATION in run.estimated and "estimated"
+        return Measurement(value, joined("the warm rate of evaluation", estimated))
     sources = FigureName.SAMPLES, FigureName.STEADY_SAMPLES_PER_SECOND
     if (value := run.throughput.steady_samples_per_second) is None:
         reason = "no samples were counted" if usual_time(run)[0] is Basis.STEADY else "the run has no steady steps"
@@ -105,7 +109,7 @@ BUDGETS = {
         "device reads per step after warm-up",
         _after_warmup(lambda counts: ratio(counts.device_reads, counts.steps), max),
     ),
-    "max_fallbacks": Budget("calls of unlowered ops after warm-up", _after_warmup(fallback_calls, sum), is_count=True),
+    "max_fallbacks": Budget("CPU fallbacks after warm-up", _after_warmup(fallback_calls, sum), is_count=True),
     "min_samples_per_second": Budget("steady samples per second", _steady_rate, is_floor=True),
 }
 

@@ -1,14 +1,15 @@
-"""The summary that a run prints when it ends. It has to fit on one screen, whatever went wrong."""
+"""The summary that a run prints when it ends. It fits one screen, unless the costliest fixes need more."""
 
+import math
 from collections.abc import Sequence
 
 from xla_callbacks.base.text import counted, percent
 from xla_callbacks.report import lines
-from xla_callbacks.report.blocks import Command, Note
-from xla_callbacks.report.figures import run_seconds, usual_time, why_absent
+from xla_callbacks.report.blocks import Breakdown, Command
+from xla_callbacks.report.figures import main_phase, only_evaluated, run_seconds, usual_time, why_absent
 from xla_callbacks.report.screen import WIDEST, Screen, Text, line
-from xla_callbacks.report.views import account, overview
-from xla_callbacks.report.views.findings import card, costliest
+from xla_callbacks.report.views import account, evaluation, overview
+from xla_callbacks.report.views.findings import card, cost, costliest, headline, is_costly
 from xla_callbacks.report.views.repairs import repair_figure
 from xla_callbacks.report.views.words import joined, report_command
 from xla_callbacks.schema.merged import MergedRun
@@ -18,28 +19,37 @@ from xla_callbacks.schema.run import Summary
 HEIGHT = 24
 MOST_NOTICES = 3
 _PARTS_OF_A_STEP = "parts"
+_USUAL_STEP = {  # by whether the run only evaluated
+    (False, Basis.STEADY): "A steady step",
+    (False, Basis.GLOBAL): "A mean step",
+    (True, Basis.STEADY): "A warm batch",
+    (True, Basis.GLOBAL): "A mean batch",
+}
 _DISPENSABLE = (
     "Step time",
-    "Our overhead",
+    "Profiler's time",
     "Overall rate",
     _PARTS_OF_A_STEP,
-    "To finish",
+    "Time left",
     "MFU",
     "Peak memory",
     "Memory",
+    "Host memory",
+    "Slowest batch",
 )
 
 
 def closing(summary: Summary, location: str, screen: Screen) -> list[Text]:
-    """Where room is short, later findings give way, then notices, then figures. The first problem's fix never does."""
+    """Where room is short, later findings give way, then notices, then figures. A log has room for all."""
     run = MergedRun.of(summary)
     bottom = _next_steps(run, location, screen)
+    room = HEIGHT if screen.width else math.inf
     cuts = [(notices, 0) for notices in range(MOST_NOTICES, -1, -1)]
     for notices, dropped in cuts + [(0, count) for count in range(1, len(_DISPENSABLE) + 1)]:
         top = [line(), *_head(run, screen, notices), *_figures(run, screen, _DISPENSABLE[:dropped]), line()]
-        found = _findings(run, screen, HEIGHT - screen.height([*top, *bottom]) - 1)
+        found = _findings(run, screen, room - screen.height([*top, *bottom]) - 1)
         shown = [*top, *found, *([line()] if found else []), *bottom]
-        if screen.height(shown) <= HEIGHT:
+        if screen.height(shown) <= room:
             break
     return shown
 
@@ -57,54 +67,53 @@ def _head(run: MergedRun, screen: Screen, most_notices: int) -> list[Text]:
 
 
 def _figures(run: MergedRun, screen: Screen, left_out: Sequence[str]) -> list[Text]:
-    if not run.steps:
-        evaluation = overview.evaluation_rate(run)
-        return lines.figures([evaluation], screen) if evaluation else []
-    shown = [
-        *overview.rates(run),
-        overview.step_time(run),
-        account.time_to_finish(run),
-        overview.mfu(run),
-        overview.memory(run),
-        overview.overhead(run),
-        repair_figure(run),
-    ]
+    if not (run.steps or run.evaluation):
+        return []
+    pace = (
+        evaluation.figures(run)
+        if only_evaluated(run)
+        else [*overview.rates(run), overview.step_time(run), account.time_to_finish(run), overview.mfu(run)]
+    )
+    shown = [*pace, overview.memory(run), overview.overhead(run), repair_figure(run)]
     breakdown = overview.step_breakdown(run)
-    if isinstance(breakdown, Note):
-        parts = breakdown.text
+    if not isinstance(breakdown, Breakdown):
+        parts = breakdown.text if breakdown else ""
     else:
         largest_first = sorted(breakdown.shares, key=lambda share: -share.fraction)
         parts = joined(*(f"{percent(part.fraction)} {part.label}" for part in largest_first if part.fraction >= 0.005))
     figures = lines.figures([figure for figure in shown if figure and figure.label not in left_out], screen)
-    label = "A steady step" if usual_time(run)[0] is Basis.STEADY else "A mean step"
-    if _PARTS_OF_A_STEP not in left_out:
+    label = _USUAL_STEP[only_evaluated(run), usual_time(run)[0]]
+    if parts and _PARTS_OF_A_STEP not in left_out:
         figures += screen.prose(line(label.ljust(lines.LABEL)), parts)
     if run.wall_clock:
         width = (screen.width or WIDEST) - lines.LABEL
-        figures.append(line("Wall clock".ljust(lines.LABEL), account.wall_clock_line(run.wall_clock, width)))
+        parts = account.wall_clock_line(run.wall_clock, width, "evaluation" if only_evaluated(run) else "training")
+        figures.append(line("Wall clock".ljust(lines.LABEL), parts))
     return figures
 
 
-def _findings(run: MergedRun, screen: Screen, room: int) -> list[Text]:
-    """Problems and the largest cost in full while they fit, then a line each, then a count.
-
-    The first problem is always in full, and the largest cost comes next.
-    """
+def _findings(run: MergedRun, screen: Screen, room: float) -> list[Text]:
+    """The worst problem and all that was costly, with their fixes. The rest shrink to fit, but no sentence is cut."""
     seconds = run_seconds(run)
     largest = costliest(run.findings, seconds)
     worst = next((finding for finding in run.findings if finding.is_problem), None)
-    findings = sorted(run.findings, key=lambda finding: (finding is not worst, finding is not largest))
+    findings = sorted(
+        run.findings, key=lambda each: (each is not worst, each is not largest, not is_costly(each, seconds))
+    )
     shown: list[Text] = []
     for index, finding in enumerate(findings):
-        view, waiting = card(finding, seconds), len(findings) - index - 1
-        spare = room - screen.height(shown) - (1 if waiting else 0)
+        view, waiting = card(finding, seconds, about=main_phase(run)), len(findings) - index - 1
         full = lines.card(view, screen, brief=True)
-        if finding is worst or ((finding.is_problem or finding is largest) and screen.height(full) <= spare):
+        if finding is worst or is_costly(finding, seconds):
             shown += full
-        elif spare > 0:
-            shown.append(lines.card_in_a_line(view, screen.width or WIDEST))
-        else:
+            continue
+        title = joined(headline(finding), cost(finding, seconds))
+        shorter = [lines.card_in_short(view, text, screen) for text in (lines.message(view), title)]
+        spare = room - screen.height(shown) - (1 if waiting else 0)
+        forms = [full, *shorter] if finding.is_problem else shorter
+        if not (form := next((form for form in forms if screen.height(form) <= spare), None)):
             return [*shown, line((f"and {counted(waiting + 1, 'more finding')} in the full report", "dim"))]
+        shown += form
     return shown
 
 

@@ -1,18 +1,28 @@
 """What changed between two runs, as figures."""
 
 import math
-from collections.abc import Mapping
+import statistics
 from dataclasses import dataclass
 
-from msgspec.structs import asdict
-
 from xla_callbacks.measure.windows import ratio
-from xla_callbacks.report.figures import COMPILING, parts_per_step, problems
+from xla_callbacks.report.figures import COMPILING, parts_per_step, problems, time_of
 from xla_callbacks.schema.findings import Finding
 from xla_callbacks.schema.names import STEP_PARTS, Basis, Part, Phase, Unit
-from xla_callbacks.schema.run import Evaluations, StepTime, Summary
+from xla_callbacks.schema.run import Evaluations, Summary
 
 LEAST_WINDOWS = 3
+
+
+@dataclass(frozen=True)
+class WindowRates:
+    """How the rates of one run's windows scatter."""
+
+    unit: Unit
+    count: int
+    slowest: float
+    median: float
+    fastest: float
+    spread: float | None  # their standard deviation over their mean; None with too few windows
 
 
 @dataclass(frozen=True)
@@ -23,8 +33,14 @@ class RateChange:
     unit: Unit
     before: float
     after: float
-    spread: float | None  # how far the two runs' windows scatter, as a fraction; None with too few windows
+    windows: tuple[WindowRates | None, WindowRates | None]
     phase: Phase = Phase.TRAIN
+
+    @property
+    def spread(self) -> float | None:
+        """Of both runs together, as a fraction. None if either has too few windows."""
+        one, other = (each.spread if each else None for each in self.windows)
+        return None if one is None or other is None else math.hypot(one, other)
 
     @property
     def factor(self) -> float:
@@ -60,18 +76,17 @@ def rate_change(before: Summary, after: Summary) -> RateChange | None:
         for unit in Unit:
             old, new = before.throughput.rate(basis, unit) or 0.0, after.throughput.rate(basis, unit) or 0.0
             if old > 0 and new > 0:
-                one, other = spread(before, basis), spread(after, basis)
-                return RateChange(
-                    basis, unit, old, new, None if one is None or other is None else math.hypot(one, other)
-                )
+                return RateChange(basis, unit, old, new, (_windows(before, basis, unit), _windows(after, basis, unit)))
     return None
 
 
 def evaluation_change(before: Summary, after: Summary) -> RateChange | None:
-    """The same for evaluation, in which a batch is a step. It has no windows, and so no spread."""
+    """The same for evaluation, in which a batch is a step. Only its warm batches have windows."""
     old, new = _evaluation_rates(before.evaluation), _evaluation_rates(after.evaluation)
-    shared = next((key for key in old if key in new), None)
-    return shared and RateChange(*shared, old[shared], new[shared], None, Phase.EVAL)
+    if not (shared := next((key for key in old if key in new), None)):
+        return None
+    one, other = (_evaluation_windows(run.evaluation, *shared) for run in (before, after))
+    return RateChange(*shared, old[shared], new[shared], (one, other), Phase.EVAL)
 
 
 def _evaluation_rates(done: Evaluations | None) -> dict[tuple[Basis, Unit], float]:
@@ -79,30 +94,43 @@ def _evaluation_rates(done: Evaluations | None) -> dict[tuple[Basis, Unit], floa
     if done is None:
         return {}
     rates = {
-        (Basis.STEADY, Unit.SAMPLES): done.steady_samples_per_second,
+        (Basis.STEADY, Unit.SAMPLES): done.warm_samples_per_second,
+        (Basis.STEADY, Unit.STEPS): ratio(done.warm.batches, done.warm.seconds) if done.warm else None,
         (Basis.GLOBAL, Unit.SAMPLES): done.samples_per_second,
         (Basis.GLOBAL, Unit.STEPS): ratio(done.batches, done.seconds),
     }
     return {key: rate for key, rate in rates.items() if rate and rate > 0}
 
 
-def spread(run: Summary, basis: Basis) -> float | None:
-    """The standard deviation of the windows' rates over their mean. A window weighs as much as it has steps."""
+def _windows(run: Summary, basis: Basis, unit: Unit) -> WindowRates | None:
     windows = run.throughput.windows
     if basis is Basis.STEADY:
         counted = [(window.steady_steps, window.steady_samples, window.steady_seconds) for window in windows]
     else:  # the first window always compiles, which is no noise
         counted = [(window.steps, window.samples, window.seconds) for window in windows[1:]]
-    rated = [((samples or steps) / seconds, steps) for steps, samples, seconds in counted if steps > 0 and seconds]
-    if len(rated) < LEAST_WINDOWS:
+    unit = unit if unit is Unit.SAMPLES else Unit.STEPS  # a window does not count its steady tokens
+    rated = [(ratio(samples if unit is Unit.SAMPLES else steps, time), steps) for steps, samples, time in counted]
+    return _scatter(rated, unit)
+
+
+def _evaluation_windows(done: Evaluations | None, basis: Basis, unit: Unit) -> WindowRates | None:
+    rated = [
+        (each.samples_per_second if unit is Unit.SAMPLES else ratio(each.batches, each.seconds), each.batches)
+        for each in (done.windows if done and basis is Basis.STEADY else ())
+    ]
+    return _scatter(rated, unit)
+
+
+def _scatter(windows: list[tuple[float | None, int]], unit: Unit) -> WindowRates | None:
+    """Each window is its rate and its steps, and weighs as much as it has steps."""
+    rated = [(rate, steps) for rate, steps in windows if rate and rate > 0 and steps > 0]
+    if not rated:
         return None
-    weight = sum(steps for _, steps in rated)
-    mean = sum(value * steps for value, steps in rated) / weight
-    return ratio(math.sqrt(sum((value - mean) ** 2 * steps for value, steps in rated) / weight), mean)
-
-
-def time_of(run: Summary, basis: Basis) -> StepTime:
-    return (run.steady_time or StepTime()) if basis is Basis.STEADY else run.time
+    rates, weight = [rate for rate, _ in rated], sum(steps for _, steps in rated)
+    mean = sum(rate * steps for rate, steps in rated) / weight
+    deviation = math.sqrt(sum((rate - mean) ** 2 * steps for rate, steps in rated) / weight)
+    spread = deviation / mean if len(rated) >= LEAST_WINDOWS else None
+    return WindowRates(unit, len(rates), min(rates), statistics.median(rates), max(rates), spread)
 
 
 def _count(run: Summary, unit: Unit) -> int | None:
@@ -161,14 +189,3 @@ def scaling(before: Summary, after: Summary, change: RateChange) -> Scaling | No
 
 def _devices(run: Summary) -> int:
     return run.topology.devices
-
-
-def differences(before: Summary, after: Summary) -> list[tuple[str, object, object]]:
-    """Settings, topology and versions. The folder is left out, since two runs always differ in it."""
-    groups: list[tuple[Mapping[str, object], Mapping[str, object]]] = [
-        (before.settings, after.settings),
-        (asdict(before.topology), asdict(after.topology)),
-        (before.versions, after.versions),
-    ]
-    values = ((name, old.get(name), new.get(name)) for old, new in groups for name in {**old, **new})
-    return [(name, old, new) for name, old, new in values if old != new and name != "profiling_dir"]

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable
 
 from xla_callbacks.schema.findings import Finding
-from xla_callbacks.schema.names import STEP_PARTS, Basis, FigureName, Kind
+from xla_callbacks.schema.names import STEP_PARTS, Basis, FigureName, Kind, Part, Phase, RuntimeName
 from xla_callbacks.schema.run import Counts, PartSeconds, StepTime, Summary
 from xla_callbacks.schema.trace import TraceAnalysis
 
@@ -24,16 +24,32 @@ def median_known(values: Iterable[float | None]) -> float | None:
     return statistics.median(known) if known else None
 
 
+def time_of(run: Summary, basis: Basis) -> StepTime:
+    """Of its steps, or of its batches if it only evaluated."""
+    source = run.evaluation if run.evaluation and only_evaluated(run) else run
+    return (source.steady_time if basis is Basis.STEADY else source.time) or StepTime()
+
+
 def usual_time(run: Summary) -> tuple[Basis, StepTime]:
     """The steps that show best how the run behaves: the steady ones, or all of them if it never settled."""
-    if run.steady_time and run.steady_time.steps:
-        return Basis.STEADY, run.steady_time
-    return Basis.GLOBAL, run.time
+    basis = Basis.STEADY if time_of(run, Basis.STEADY).steps else Basis.GLOBAL
+    return basis, time_of(run, basis)
 
 
 def parts_per_step(time: StepTime) -> PartSeconds:
     parts = time.parts or {}
     return {part: parts[part] / time.steps for part in STEP_PARTS if part in parts and time.steps}
+
+
+def parts_that_apply(run: Summary, time: StepTime) -> PartSeconds:
+    """Seconds per step. Under PyTorch's own runtime, a run need not copy, compile or have a device to wait for."""
+    parts = parts_per_step(time)
+    return {part: each for part, each in parts.items() if each or is_lazy(run) or part in (Part.INPUT, Part.TRACING)}
+
+
+def is_lazy(run: Summary) -> bool:
+    """Whether ops are gathered into graphs, so that there are barriers and fallbacks to count."""
+    return run.runtime is RuntimeName.XLA
 
 
 def fallback_calls(counts: Counts) -> int | None:
@@ -51,6 +67,11 @@ def is_only_a_log(run: Summary) -> bool:
 
 def only_evaluated(run: Summary) -> bool:
     return not run.steps and run.evaluation is not None
+
+
+def main_phase(run: Summary) -> Phase:
+    """The phase that goes without saying."""
+    return Phase.EVAL if only_evaluated(run) else Phase.TRAIN
 
 
 def run_seconds(run: Summary) -> float | None:

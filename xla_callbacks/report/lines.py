@@ -53,30 +53,27 @@ def figures(views: Sequence[blocks.Figure], screen: Screen) -> list[Text]:
 
 
 def card(view: blocks.Card, screen: Screen, *, brief: bool = False) -> list[Text]:
-    """A finding. A brief one has its costliest place, and neither stacks nor the method behind its cost."""
+    """A finding. A brief one has only its costliest place, and no stacks."""
     margin = " " * GUTTER
-    lines = screen.prose(
-        _card_lead(view), joined(view.message, view.scope and f"({view.scope})", by=" "), indent=GUTTER
-    )
+    lines = card_in_short(view, message(view), screen)
     for place in view.places[: 1 if brief else MOST_PLACES]:
         lines.append(
             line(margin, (_near(place.where), "cyan"), place.source and f"    {place.source}", _aside(place.note))
         )
     if not brief:
         lines += [line(margin) + row for row in _more(view.places, MOST_PLACES, "place") + _stacks(view.stacks)]
-    cost = view.cost and joined(view.cost, not brief and view.method)
-    for label, text, style in (("cost: ", cost, "dim"), ("fix: ", view.fix, "green")):
+    for label, text, style in (("cost: ", view.cost, "dim"), ("fix: ", view.fix, "green")):
         lines += screen.prose(line(margin, (label, style)), text) if text else []
     return lines
 
 
-def card_in_a_line(view: blocks.Card, width: int) -> Text:
-    """Cut between words, so that what is left of a path is never mistaken for the path."""
-    lead, message = _card_lead(view), plain(view.message)
-    room = max(width - lead.width, 4)
-    if len(message) > room:
-        message = message[: room - 3].rpartition(" ")[0] + " ..."
-    return lead + line(message)
+def message(view: blocks.Card) -> str:
+    return joined(view.message, view.scope and f"({view.scope})", by=" ")
+
+
+def card_in_short(view: blocks.Card, text: str, screen: Screen) -> list[Text]:
+    """A finding's severity and kind, and then only `text`."""
+    return screen.prose(_card_lead(view), text, indent=GUTTER)
 
 
 def section(view: blocks.Section, screen: Screen) -> list[Text]:
@@ -136,7 +133,7 @@ def _near(place: str) -> str:
 
 def _more(items: Sequence[object], shown: int, noun: str) -> list[Text]:
     rest = len(items) - shown
-    return [line((f"and {counted(rest, f'more {noun}')}, on the page", "dim"))] if rest > 0 else []
+    return [line((f"and {counted(rest, f'more {noun}')}, in report.html", "dim"))] if rest > 0 else []
 
 
 def _aside(note: str) -> tuple[str, str]:

@@ -64,7 +64,7 @@ def test_counts_cover_training_and_evaluation(check):
     run = summary(counts_after_warmup=COUNTS, evaluation=evaluation(steps=1000, compiles=3, fallbacks={"aten::a": 7}))
     status, text = check(run, *(word for flag in FLAGS for word in (flag, "4")))
     assert status == 1 and "FAILED    compiles after warm-up: 5 (2 in training, 3 in evaluation)" in text
-    assert "per step after warm-up: 0.5 (0.5 in" in text and "ops after warm-up: 40 (" in text
+    assert "per step after warm-up: 0.5 (0.5 in" in text and "fallbacks after warm-up: 40 (" in text
     assert "steady samples per second: 80;" in text
 
 

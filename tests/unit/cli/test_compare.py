@@ -18,6 +18,14 @@ def compare(tmp_path, capsys):
     return run
 
 
+def changed(run):
+    return run | {"settings": {"bf16": True}}
+
+
+def as_it_was(run):
+    return run | {"settings": {"bf16": False}}
+
+
 def spmd(devices, **each):
     run = summary(windows(**each))
     return run | {"topology": run["topology"] | {"mode": "spmd", "devices": devices}}
@@ -37,8 +45,10 @@ def test_a_fix_shows_its_gain_beside_the_prediction(compare):
 
 def test_a_finding_that_has_shrunk_predicts_by_how_much(compare):
     before = summary(windows(parts=SLOW_LOADER), findings=[finding("input_bound", seconds_lost=4.0)])
-    assert "Predicted gain 3 s" in compare(before, summary(findings=[finding("input_bound", seconds_lost=1.0)]))
-    assert "Predicted gain" not in compare(before, summary(findings=[finding("input_bound", seconds_lost=3.5)]))
+    after = [changed(summary(findings=[finding("input_bound", seconds_lost=lost)])) for lost in (1.0, 3.5)]
+    assert "Predicted gain 3 s" in compare(as_it_was(before), after[0])
+    assert "Predicted gain" not in compare(as_it_was(before), after[1])
+    assert "Predicted gain" not in compare(changed(before), after[0])  # the machine was busier, for all we know
 
 
 def test_the_measured_gain_is_for_the_work_of_the_first_run(compare):
@@ -62,11 +72,67 @@ def test_without_a_steady_rate_both_sides_fall_back(compare):
     ],
 )
 def test_a_change_is_judged_by_the_spread_of_the_windows(compare, before, after, start):
-    assert compare(paced(before), paced(after)).startswith(start)
+    assert compare(as_it_was(paced(before)), changed(paced(after))).startswith(start)
 
 
-def test_one_window_has_no_spread(compare):
-    assert "too few windows" in compare(paced([0.1]), paced([0.09]))
+def test_each_run_shows_the_spread_of_its_own_windows(compare):
+    text = compare(paced([0.08, 0.16, 0.1]), paced([0.1] * 4))
+    assert "Windows Slowest Median Fastest Spread Before 3 50 80 100 27% After 4 80 80 80 0%" in text
+
+
+def test_with_too_few_windows_only_a_large_difference_is_believed(compare):
+    text = compare(as_it_was(paced([0.1])), changed(paced([0.06])))
+    assert text.startswith("Too few windows to tell") and "lower throughput_window_steps" in text
+    text = compare(as_it_was(paced([0.1])), changed(paced([0.025])))
+    assert text.startswith("4 times as fast") and "too few windows" in text
+
+
+@pytest.mark.parametrize(
+    "aside",
+    [
+        {},
+        {"host": "another"},
+        {"settings": {"profiling_ranks": "all"}},
+        {"settings": {"profiling_ranks": "hosts", "new_in_this_release": 1}},
+        {"counts": {"steps": 50, "compiles": 0}},  # it found its graphs in a cache
+        {"findings": [finding("slowdown"), finding("input_bound")]},
+    ],
+)
+def test_an_unchanged_script_on_a_busy_machine_is_not_called_faster(compare, aside):
+    text = compare(paced([0.172] * 4), paced([0.1] * 4) | aside)
+    assert text.startswith("Nothing that is counted has changed. The steady rate went from 46.5 to 80 samples/s (+72%)")
+
+
+def shapes(least, most):
+    return {"train": [{"path": "input_ids", "dtype": "int64", "least": [8, least], "most": [8, most]}]}
+
+
+@pytest.mark.parametrize(
+    ("key", "before", "after", "row"),
+    [
+        ("settings", {"attn_implementation": "eager"}, {"attn_implementation": "sdpa"}, "implementation eager sdpa"),
+        ("batch_shapes", shapes(9, 198), shapes(64, 64), "input_ids, in training int64[8, 9-198] int64[8, 64]"),
+        ("tokens", 51200, 12800, "tokens per step 1,024 256"),
+        ("versions", {"torch": "2.8.0"}, {"torch": "2.9.0"}, "Version Before After torch 2.8.0 2.9.0"),
+        ("runtime", "xla", "torch", "runtime xla torch"),
+        ("topology", {"device_kind": "TPU v4"}, {"device_kind": "TPU v6e"}, "device_kind TPU v4 TPU v6e"),
+        ("counts_after_warmup", *({"steps": 40, "device_reads": n} for n in (40, 0)), "step after warm-up 1 0"),
+        ("findings", [finding("host_sync")], [], "host_sync found not found"),
+    ],
+)
+def test_what_changed_is_listed(compare, key, before, after, row):
+    text = compare(paced([0.172] * 4) | {key: before}, paced([0.1] * 4) | {key: after})
+    assert text.startswith("72% faster") and row in text
+
+
+def test_the_ends_of_a_range_of_lengths_are_listed_but_explain_nothing(compare):
+    text = compare(paced([0.2] * 4, batch_shapes=shapes(9, 198)), paced([0.1] * 4, batch_shapes=shapes(11, 190)))
+    assert text.startswith("Nothing that is counted") and "int64[8, 9-198] int64[8, 11-190]" in text
+
+
+def test_a_setting_that_one_run_lacks_is_not_said_to_differ(compare):
+    text = compare(summary(settings={}), summary(settings={"optimizer": "AdamW"}))
+    assert "Only one of the runs recorded these: optimizer." in text and "not set" not in text
 
 
 def test_findings_are_gone_remaining_or_new(compare):
@@ -87,7 +153,7 @@ def test_scaling_names_the_part_that_grew(compare, order):
 
 def test_scaling_allows_for_a_smaller_batch_per_device(compare):
     text = compare(spmd(1), spmd(2, parts=HEALTHY | {"device_wait": 0.04}))
-    assert "Scaling 83%" in text and "the batch per device differs too" in text and "Grew most tracing" in text
+    assert "Scaling 83%" in text and "the batch per device differs too" in text and "Grew most building" in text
 
 
 def test_a_run_without_steps_or_that_failed_says_so(compare):
@@ -98,8 +164,8 @@ def test_a_run_without_steps_or_that_failed_says_so(compare):
 @pytest.mark.parametrize(
     ("unknown", "rates"),
     [
-        ([], "steady rate of evaluation went from 100 to 150 samples/s."),
-        (["steady_samples_per_second"], "overall rate of evaluation went from 50 to 75 samples/s, with compiles."),
+        ([], "warm rate of evaluation went from 100 to 150 samples/s"),
+        (["steady_samples_per_second"], "overall rate of evaluation went from 50 to 75 samples/s"),
         (
             ["steady_samples_per_second", "samples_per_second"],
             "overall rate of evaluation went from 6.25 to 9.38 batch",
@@ -108,15 +174,16 @@ def test_a_run_without_steps_or_that_failed_says_so(compare):
 )
 def test_runs_that_only_evaluated_are_compared_like_with_like(compare, unknown, rates):
     text = compare(
-        summary([], evaluation=evaluation() | dict.fromkeys(unknown)), summary([], evaluation=evaluation(150))
+        as_it_was(summary([], evaluation=evaluation() | dict.fromkeys(unknown))),
+        changed(summary([], evaluation=evaluation(150))),
     )
-    assert text.startswith(f"50% faster. The {rates}") and "Steps" not in text
+    assert text.startswith(f"Too few windows to tell. The {rates}") and "Steps" not in text
 
 
 def test_evaluation_is_shown_beside_training(compare):
     text = compare(summary(evaluation=evaluation(compiles=12)), summary(evaluation=evaluation(300)))
     assert "The steady rate went from 80 to 80" in text
-    assert "Evaluation Before After Change Steady samples/s 100 300 3x" in text and "after warm-up 12 0 -100%" in text
+    assert "Evaluation Before After Change Warm samples/s 100 300 3x" in text and "after warm-up 12 0 -100%" in text
 
 
 def test_a_missing_run_is_unusable_input(tmp_path, capsys):

@@ -31,9 +31,9 @@ def closed(run, location="runs/a", width=80):
 
 
 def test_a_finding_says_what_where_cost_and_fix():
-    assert finding_text(read_in_mid_step(cost_method=None)).splitlines() == [
+    assert finding_text(read_in_mid_step()).splitlines() == [
         "warning   host_sync: a device value is read in mid-step, once per step",
-        "          train.py:42 in training_step    losses.append(loss.item())  (seen 40 times)",
+        "          train.py:42 in training_step    losses.append(loss.item())",
         "          cost: about 1 s",
         "          fix: read it in xm.add_step_closure, or only on logging steps",
     ]
@@ -137,7 +137,7 @@ def test_a_closed_pipe_is_an_error_and_not_an_exit():
 
 def test_the_closing_summary_of_a_healthy_run():
     text = "\n".join(closed(summary(traces=[trace_entry()]), width=None))
-    for expected in ("No problem found", "80 samples/s", "80% waiting for the device", "2 GiB", "Our overhead"):
+    for expected in ("No problem found", "80 samples/s", "80% waiting for the device", "2 GiB", "Profiler's time"):
         assert expected in text
     assert "xprof --logdir runs/a" in text
 
@@ -158,7 +158,7 @@ def test_running_out_of_memory_is_the_verdict():
     assert "ran out of memory (RuntimeError) at step 7" in text and "8 GiB of 16 GiB" in text and "[8, 512]" in text
 
 
-@pytest.mark.parametrize("width", [80, 120, None])
+@pytest.mark.parametrize("width", [80, 120])
 def test_the_closing_summary_fits_one_screen(width):
     run = sick()
     run["findings"] = [read_in_mid_step(message="word " * 30)] * 20 + [finding(severity="info")] * 20
@@ -174,10 +174,25 @@ def test_the_largest_cost_is_shown_in_full_however_many_problems_there_are():
     assert "xm.add_step_closure" in text and "keep the compilation cache" in text
 
 
-def test_info_takes_one_line():
-    rows = closed(summary(findings=[finding("host_bound", "info", message="word " * 60)]))
-    (row,) = [row for row in rows if "word" in row]
-    assert len(row) <= 80 and "mend it" not in "".join(rows)
+@pytest.mark.parametrize("width", [40, 80, None])
+def test_no_line_is_cut_and_every_large_cost_has_its_fix(width):
+    costly = [
+        finding("host_sync", "info", message="word " * 40 + "end", fix=f"cure{n}", seconds_lost=1.2) for n in range(3)
+    ]
+    small = [finding("host_bound", "info", message="word " * 60 + "end")] * 5
+    text = " ".join(" ".join(closed(summary(findings=[finding(), *small, *costly]), width=width)).split())
+    assert "..." not in text and all(f"fix: cure{n}" in text for n in range(3))
+    assert text.count(": word") == text.count("word end")
+
+
+def test_a_log_has_every_problem_with_its_fix():
+    rows = closed(summary(findings=[finding(fix=f"cure {n}") for n in range(30)]), width=None)
+    assert sum("fix: cure" in row for row in rows) == 30
+
+
+def test_a_message_with_no_room_gives_way_to_its_headline():
+    rows = closed(summary(findings=[finding("host_bound", "info", message="word " * 600)]))
+    assert "info      host_bound: The device waits for Python" in rows
 
 
 def test_paths_and_commands_can_be_copied_from_a_narrow_terminal():

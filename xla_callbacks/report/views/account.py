@@ -27,7 +27,7 @@ _STARTS = {
     ClockStart.PROCESS: "the start of the process",
     ClockStart.PARENT_PROCESS: "the start of the parent process",
     ClockStart.NOTEBOOK_RUN: "the start of this run, in an interactive session",
-    ClockStart.LATER_RUN: "the start of this run, not the process's first",
+    ClockStart.LATER_RUN: "the start of this run, since the process had run another before",
 }
 _ENDS = {ClockEnd.LAST_STEP: "the last step", ClockEnd.RUN: "the run's end", ClockEnd.PROCESS: "the process's end"}
 _ROLES = {
@@ -51,12 +51,13 @@ def wall_clock_bar(clock: WallClock) -> Breakdown | None:
     return Breakdown(f"The wall clock, {duration(clock.seconds)}", shares)
 
 
-def wall_clock_line(clock: WallClock, width: int) -> str:
-    """Goodput, then the largest other parts, as many as fit."""
+def wall_clock_line(clock: WallClock, width: int, work: str = "training") -> str:
+    """The part that is the run's `work`, then the largest others, as many as fit."""
     is_whole = clock.begins_with in (ClockStart.PROCESS, ClockStart.PARENT_PROCESS)
-    text = f"{duration(clock.seconds)}{'' if is_whole else ' in this run'}: {percent(clock.goodput_fraction)} training"
+    useful = ratio(getattr(clock.parts, work), clock.seconds)
+    text = f"{duration(clock.seconds)}{'' if is_whole else ' in this run'}: {percent(useful)} {work}"
     for name, seconds in sorted(asdict(clock.parts).items(), key=lambda part: -part[1]):
-        if name != "training" and (share := ratio(seconds, clock.seconds) or 0.0) >= 0.005:
+        if name != work and (share := ratio(seconds, clock.seconds) or 0.0) >= 0.005:
             piece = f", {percent(share)} {_SHORT_LABELS.get(name, _PARTS[name][1])}"
             if len(text + piece) > width:
                 break
@@ -67,14 +68,18 @@ def wall_clock_line(clock: WallClock, width: int) -> str:
 def goodput(run: Summary) -> Figure | None:
     if not (clock := run.wall_clock) or not run.steps:
         return None
-    return Figure("Goodput", percent(clock.goodput_fraction), note=f"of {duration(clock.seconds)} went to training")
+    return Figure(
+        "Goodput",
+        percent(clock.goodput_fraction),
+        note=f"of the wall clock's {duration(clock.seconds)} went to training",
+    )
 
 
 def time_to_finish(run: Summary) -> Figure | None:
     if not (plan := run.projection) or not plan.remaining_steps:
         return None
     note = f"estimated, for the {counted(plan.remaining_steps, 'step')} left of {plan.total_steps:,}"
-    return Figure("To finish", duration(plan.seconds_to_finish), note=note)
+    return Figure("Time left", duration(plan.seconds_to_finish), note=note)
 
 
 def wall_clock_facts(run: MergedRun) -> Facts | None:
@@ -90,7 +95,7 @@ def wall_clock_facts(run: MergedRun) -> Facts | None:
         seconds = clock.seconds + plan.seconds_to_finish
         share = ratio(clock.parts.training + plan.training_seconds_to_finish, seconds)
         items.append((f"By step {plan.total_steps:,}", f"about {duration(seconds)}, {percent(share)} of it training"))
-    return Facts("That clock", items)
+    return Facts("What the wall clock covers", items)
 
 
 def restarts(run: MergedRun) -> Facts | None:
@@ -117,8 +122,8 @@ def tokens(run: Summary) -> Facts | None:
     items = {
         "Padding": run.padding_fraction is not None
         and joined(percent(run.padding_fraction), estimated and "estimated"),
-        "Real tokens": run.real_tokens is not None and f"{whole(run.real_tokens)} of {whole(run.tokens)}",
-        "Steady real tokens/s": real is not None and f"{number(real)} of {number(padded)}",
+        "Real tokens": run.real_tokens is not None and f"{whole(run.real_tokens)}, of {whole(run.tokens)} with padding",
+        "Steady real tokens/s": real is not None and f"{number(real)}, of {number(padded)} with padding",
         "Decoder tokens": run.decoder_tokens is not None and whole(run.decoder_tokens),
         "Decoder padding": run.decoder_padding_fraction is not None and percent(run.decoder_padding_fraction),
     }

@@ -7,17 +7,31 @@ from xla_callbacks.base.text import ABSENT, counted, duration, number, percent, 
 from xla_callbacks.measure.windows import ratio
 from xla_callbacks.report import comparison
 from xla_callbacks.report.blocks import Facts, Figure, Note, Report, Section, Table, Verdict
-from xla_callbacks.report.comparison import RateChange, Saving, Scaling
-from xla_callbacks.report.figures import fallback_calls, median_known, parts_per_step, problems, run_seconds, why_absent
+from xla_callbacks.report.changes import Change, changes, recorded_once
+from xla_callbacks.report.comparison import LEAST_WINDOWS, RateChange, Saving, Scaling
+from xla_callbacks.report.figures import (
+    fallback_calls,
+    is_lazy,
+    median_known,
+    only_evaluated,
+    parts_that_apply,
+    problems,
+    run_seconds,
+    time_of,
+    why_absent,
+)
 from xla_callbacks.report.views import overview
 from xla_callbacks.report.views.findings import card, cost
-from xla_callbacks.report.views.words import joined, section, sentence, setting_text, whole
+from xla_callbacks.report.views.words import joined, section, sentence, whole
 from xla_callbacks.schema.findings import Finding
 from xla_callbacks.schema.merged import MergedRun
 from xla_callbacks.schema.names import STEP_PARTS, Basis, FigureName, Phase, Severity, Unit
 from xla_callbacks.schema.run import Counts, Evaluations, Summary
 
 _COLUMNS = ["", "Before", "After", "Change"]
+_BEYOND_NOISE = 2  # a factor that is believed without windows, if something has changed
+_MOST_NAMED = 4
+_BUSY = "A busy machine slows all windows of a run alike"
 
 Runs = tuple[MergedRun, MergedRun]
 Side = TypeVar("Side")
@@ -29,53 +43,111 @@ def comparison_report(runs: Runs, locations: tuple[str, str]) -> Report:
     before, after = runs
     change = comparison.rate_change(before, after)
     scaling = change and comparison.scaling(before, after, change)
-    saving = change and comparison.saving(before, after, change)
     leading = change or comparison.evaluation_change(before, after)
+    changed = changes(before, after)
+    causes = [each for each in changed if each.bears_on_speed]
+    saving = change and causes and comparison.saving(before, after, change)
     new = comparison.only_in(after, before)
     sections = [
+        section("What changed", *_changes(runs, changed)),
+        section("The spread of each run's windows", _windows(leading) if leading else None),
         section("The run", _totals(runs, change.unit if change else Unit.SAMPLES)),
-        _step(runs, change.basis if change else Basis.GLOBAL),
+        _step(runs, leading.basis if leading else Basis.GLOBAL),
         section("Evaluation", _evaluation(runs)),
         _findings("Findings that are gone", comparison.only_in(before, after), before),
         _findings("Problems that remain", [finding for finding in problems(after) if finding not in new], after),
         Section("Findings that are new", [card(finding, run_seconds(after)) for finding in new]) if new else None,
-        section("Settings that differ", _settings(runs)),
     ]
     return Report(
         location=" -> ".join(locations),
         context=[],
-        verdict=_verdict(leading),
+        verdict=_verdict(leading, causes),
         notices=_notices(runs, change),
-        figures=[*(_gain(saving) if saving else ()), *(_scaling(scaling) if scaling else ())],
+        figures=[*(_gain(saving) if saving else ()), *(_scaling(scaling, after) if scaling else ())],
         cards=[],
         sections=list(filter(None, sections)),
     )
 
 
-def _verdict(change: RateChange | None) -> Verdict:
+def _verdict(change: RateChange | None, causes: Sequence[Change]) -> Verdict:
+    """A run is called faster or slower only if the windows rule out chance, and something else has changed too."""
     if change is None:
         return Verdict(Severity.INFO, "The rates cannot be compared", "One of the runs has none.")
-    name = "steady" if change.basis is Basis.STEADY else "overall"
-    of_evaluation = change.phase is Phase.EVAL
-    rate = f"{name} rate of evaluation" if of_evaluation else f"{name} rate"
-    unit = "batches" if of_evaluation and change.unit is Unit.STEPS else change.unit
-    rates = f"The {rate} went from {number(change.before)} to {number(change.after)} {unit}/s"
+    rates = f"The {_rate_name(change)} went from {number(change.before)} to {number(change.after)} "
+    rates += f"{_unit(change, change.unit)}/s"
+    by_how_much, what = f"{rates} ({_signed(change.factor)})", _what_changed(causes)
     if change.is_within_spread:
-        within = f"({_signed(change.factor)}), which is within the spread of the windows ({percent(change.spread)})."
-        return Verdict(Severity.INFO, "No clear change", f"{rates} {within}")
-    if of_evaluation:
-        included = "" if change.basis is Basis.STEADY else ", with compiles"
-        detail = f"{rates}{included}. It has no windows to tell how much of that is noise."
-    elif change.spread is None:
-        detail = f"{rates}. There are too few windows to tell how much of that is noise."
-    else:
-        detail = f"{rates}; the spread of the windows is {percent(change.spread)}."
+        within = f"which is within the spread of the windows ({percent(change.spread)})"
+        return Verdict(Severity.INFO, "No clear change", f"{by_how_much}, {within}. {what}")
     if change.factor == 1:
-        return Verdict(Severity.INFO, "No change", detail)
+        return Verdict(Severity.INFO, "No change", f"{rates}. {what}")
+    if not causes:
+        doubt = (
+            f"but the settings, batches, counts, device and versions are the same. {_BUSY}, so this may be noise. "
+            "If you changed something that is not recorded, such as the model's code, run both again in turn."
+        )
+        return Verdict(Severity.INFO, "Nothing that is counted has changed", f"{by_how_much}, {doubt}")
+    if change.spread is not None:
+        detail = f"{rates}, beyond the spread of the windows ({percent(change.spread)}). {what}"
+    else:
+        detail = f"{rates}. There are too few windows to tell how much of that is noise: {_for_windows(change)}. {what}"
+        if 1 / _BEYOND_NOISE < change.factor < _BEYOND_NOISE:
+            return Verdict(
+                Severity.INFO, "Too few windows to tell", f"{by_how_much}. {sentence(_for_windows(change))} {what}"
+            )
     if change.factor < 1:
         return Verdict(Severity.WARNING, f"{percent(1 - change.factor)} slower", detail)
     gain = f"{number(change.factor)} times as fast" if change.factor >= 2 else f"{percent(change.factor - 1)} faster"
     return Verdict("good", gain, detail)
+
+
+def _rate_name(change: RateChange) -> str:
+    if change.phase is Phase.EVAL:
+        return "warm rate of evaluation" if change.basis is Basis.STEADY else "overall rate of evaluation"
+    return "steady rate" if change.basis is Basis.STEADY else "overall rate"
+
+
+def _unit(change: RateChange, unit: Unit) -> str:
+    return "batches" if change.phase is Phase.EVAL and unit is Unit.STEPS else unit
+
+
+def _for_windows(change: RateChange) -> str:
+    how = "evaluate more batches" if change.phase is Phase.EVAL else "run longer, or lower throughput_window_steps"
+    return f"each run needs {LEAST_WINDOWS} windows after warm-up, so {how}"
+
+
+def _what_changed(causes: Sequence[Change]) -> str:
+    names = list(dict.fromkeys("batch shapes" if each.is_shape else each.name for each in causes))
+    rest = len(names) - _MOST_NAMED
+    listed = joined(joined(*names[:_MOST_NAMED]), rest > 0 and f"{rest} more", by=" and ")
+    return f"What changed: {listed}." if names else "Nothing that is counted has changed."
+
+
+def _changes(runs: Runs, changed: Sequence[Change]) -> list[Table | Note]:
+    """A table for each group, so that a terminal shows every row of them."""
+    groups: dict[str, list[Sequence[str]]] = {}
+    for each in changed:
+        groups.setdefault(each.group, []).append([each.name, each.before, each.after])
+    blocks: list[Table | Note] = [Table("", [group, *_COLUMNS[1:3]], rows, range(3)) for group, rows in groups.items()]
+    blocks = blocks or [Note("None of the settings, batches, counts, devices and versions that both runs recorded.")]
+    if names := recorded_once(*runs):
+        blocks.append(Note(f"Only one of the runs recorded these: {', '.join(names)}."))
+    return blocks
+
+
+def _windows(change: RateChange) -> Table | None:
+    sides = [(name, each) for name, each in zip(_COLUMNS[1:3], change.windows, strict=True) if each]
+    if not sides:
+        return None
+    rows = [
+        [name, whole(each.count), *map(number, (each.slowest, each.median, each.fastest)), percent(each.spread)]
+        for name, each in sides
+    ]
+    note = (
+        f"Rates are in {_unit(change, sides[0][1].unit)}/s. The spread is their standard deviation over their mean. "
+        f"{_BUSY}, which no spread shows: repeat both runs before you rely on a difference."
+    )
+    return Table("", ["", "Windows", "Slowest", "Median", "Fastest", "Spread"], rows, note=note)
 
 
 def _notices(runs: Runs, change: RateChange | None) -> list[str]:
@@ -95,7 +167,7 @@ def _notices(runs: Runs, change: RateChange | None) -> list[str]:
 
 
 def _gain(saving: Saving) -> list[Figure]:
-    measured = "on the work of the first run" if saving.measured is not None else "a run has no training time"
+    measured = "for as much work as the first run did" if saving.measured is not None else "a run has no training time"
     return [
         Figure(
             "Predicted gain", duration(saving.predicted), note="the estimated cost of findings that are gone or halved"
@@ -104,7 +176,7 @@ def _gain(saving: Saving) -> list[Figure]:
     ]
 
 
-def _scaling(scaling: Scaling) -> list[Figure]:
+def _scaling(scaling: Scaling, run: Summary) -> list[Figure]:
     note = joined(
         f"of the rate per device is kept from {counted(scaling.small_devices, 'device')} to {scaling.large_devices:,}",
         not scaling.same_batch and "the batch per device differs too",
@@ -113,7 +185,9 @@ def _scaling(scaling: Scaling) -> list[Figure]:
     figures = [Figure("Scaling", percent(scaling.efficiency), note=note)]
     if scaling.grew:
         part, small, large = scaling.grew
-        figures.append(Figure("Grew most", part.label, note=f"from {duration(small)} to {duration(large)} a step"))
+        figures.append(
+            Figure("Grew most", run.label_of(part), note=f"from {duration(small)} to {duration(large)} a step")
+        )
     return figures
 
 
@@ -123,9 +197,9 @@ def _totals(runs: Runs, unit: Unit) -> Table | None:
         (f"Overall {unit}/s", lambda run: run.throughput.rate(Basis.GLOBAL, unit), number),
         ("Steps", lambda run: run.steps, whole),
         ("Compiles", lambda run: run.counts.compiles, whole),
-        ("Executions per step", lambda run: ratio(run.counts.executions, run.steps), number),
+        ("Graphs run per step", lambda run: ratio(run.counts.executions, run.steps) if is_lazy(run) else None, number),
         ("Device reads per step", lambda run: ratio(run.counts.device_reads, run.steps), number),
-        ("Fallback calls", lambda run: fallback_calls(run.counts), whole),
+        ("CPU fallbacks", lambda run: fallback_calls(run.counts) if is_lazy(run) else None, whole),
         ("Peak memory, at least", lambda run: run.memory.peak_bytes, size),
     ]
     return _side_by_side(measures if any(run.steps for run in runs) else measures[-1:], *runs)
@@ -133,15 +207,22 @@ def _totals(runs: Runs, unit: Unit) -> Table | None:
 
 def _evaluation(runs: Runs) -> Table | None:
     measures: list[Row[Evaluations]] = [
-        ("Steady samples/s", lambda done: done.steady_samples_per_second, number),
+        ("Warm samples/s", lambda done: done.warm_samples_per_second, number),
+        ("First samples/s", lambda done: done.first.samples_per_second if done.first else None, number),
         ("Overall samples/s", lambda done: done.samples_per_second, number),
+        ("Batch latency, median", lambda done: done.latency.median_seconds if done.latency else None, duration),
+        ("Batch latency, p90", lambda done: done.latency.p90_seconds if done.latency else None, duration),
+        ("Batch latency, p99", lambda done: done.latency.p99_seconds if done.latency else None, duration),
         ("Batches", lambda done: done.batches, whole),
         ("Time", lambda done: done.seconds, duration),
         ("Compiles", lambda done: done.compiles, whole),
         ("Compiles after warm-up", lambda done: (done.counts_after_warmup or Counts()).compiles, whole),
         ("Device reads per batch", lambda done: ratio(done.device_reads, done.batches), number),
-        ("Fallback calls after warm-up", lambda done: fallback_calls(done.counts_after_warmup or Counts()), whole),
     ]
+    if any(map(is_lazy, runs)):
+        measures.append(
+            ("CPU fallbacks after warm-up", lambda done: fallback_calls(done.counts_after_warmup or Counts()), whole)
+        )
     return _side_by_side(measures, runs[0].evaluation, runs[1].evaluation)
 
 
@@ -160,16 +241,28 @@ def _side_by_side(measures: Sequence[Row[Side]], before: Side | None, after: Sid
 
 
 def _step(runs: Runs, basis: Basis) -> Section | None:
-    sides = []
+    """A batch of evaluation is not set against a step of training."""
+    if only_evaluated(runs[0]) != only_evaluated(runs[1]):
+        return None
+    if not all(time_of(run, basis).steps for run in runs):  # warm batches that keep compiling are not steady
+        basis = Basis.GLOBAL
+    noun, sides = overview.step_noun(runs[0]), []
+    labels = {part: " or ".join(dict.fromkeys(run.label_of(part) for run in runs)) for part in STEP_PARTS}
     for run in runs:
-        time = comparison.time_of(run, basis)
-        parts = {part.label: seconds for part, seconds in parts_per_step(time).items()}
-        step = ratio(time.seconds, time.steps)
-        sides.append({**parts, "the whole step": step, "collectives, in the traced steps": _collectives(run)})
-    labels = dict.fromkeys([*(part.label for part in STEP_PARTS), *sides[0]])
-    values = [(label, sides[0].get(label), sides[1].get(label)) for label in labels]
+        time = time_of(run, basis)
+        parts = parts_that_apply(run, time)
+        sides.append(
+            {
+                **{label: parts.get(part, 0.0 if parts else None) for part, label in labels.items()},
+                f"the whole {noun}": ratio(time.seconds, time.steps),
+                "CPU time of the loop's thread": ratio(time.cpu_seconds, time.steps),
+                "collectives, in the traced steps": _collectives(run),
+            }
+        )
+    values = [(label, old, sides[1][label]) for label, old in sides[0].items()]
     rows = [[label, duration(old), duration(new), _difference(old, new)] for label, old, new in values if old or new]
-    title = "One steady step" if basis is Basis.STEADY else "One step, on average over all"
+    steady = "One warm batch" if only_evaluated(runs[0]) else "One steady step"
+    title = steady if basis is Basis.STEADY else f"One {noun}, on average over all"
     return Section(title, [Table("", _COLUMNS, rows)]) if rows else None
 
 
@@ -186,11 +279,6 @@ def _findings(title: str, findings: Sequence[Finding], run: Summary) -> Section 
         for finding in findings
     ]
     return Section(title, [Facts("", items)]) if items else None
-
-
-def _settings(runs: Runs) -> Table | Note:
-    rows = [[name, setting_text(old), setting_text(new)] for name, old, new in comparison.differences(*runs)]
-    return Table("", _COLUMNS[:3], rows, range(3)) if rows else Note("None of those that were recorded.")
 
 
 def _signed(factor: float | None) -> str:

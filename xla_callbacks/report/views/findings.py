@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from xla_callbacks.base.text import counted, duration, named, percent
 from xla_callbacks.measure.windows import ratio
-from xla_callbacks.report.blocks import Card, SourcePlace, ThreadStack, Verdict
+from xla_callbacks.report.blocks import Card, Facts, SourcePlace, ThreadStack, Verdict
 from xla_callbacks.report.views.words import joined, sentence
 from xla_callbacks.schema.findings import Finding, Frame, Site, StallDetails
 from xla_callbacks.schema.merged import RankDetails, details_of
@@ -18,7 +18,7 @@ HEADLINES = {
     Kind.CPU_FALLBACK: "Some ops fall back to the CPU",
     Kind.GRAPH_BREAK: "torch.compile cuts the step into several graphs",
     Kind.MISSING_BARRIER: "Steps end without a barrier",
-    Kind.NOT_ON_XLA: "Training does not run on XLA",
+    Kind.NOT_ON_XLA: "The model does not run on the accelerator",
     Kind.INPUT_BOUND: "The device waits for input",
     Kind.TRANSFER_BOUND: "The device waits for copies",
     Kind.HOST_BOUND: "The device waits for Python",
@@ -54,9 +54,8 @@ def card(finding: Finding, run_seconds: float | None = None, *, about: Phase = P
         kind=finding.kind,
         message=finding.message,
         scope=_scope(finding, about),
-        places=[_place(site) for site in finding.sites],
+        places=[_place(site, finding.sites) for site in finding.sites],
         cost=joined(cost(finding, run_seconds), _projected_cost(finding), by="; "),
-        method=f"counted as {method}" if (method := finding.cost_method) else "",
         fix=finding.fix or "",
         stacks=_stacks(finding),
     )
@@ -73,6 +72,11 @@ def cost(finding: Finding, run_seconds: float | None) -> str:
     return f"{lost} ({percent(share)} of the run)" if share is not None and share <= 1 else lost
 
 
+def cost_methods(findings: Sequence[Finding]) -> Facts | None:
+    methods = {(str(each.kind), each.cost_method): None for each in findings if each.seconds_lost and each.cost_method}
+    return Facts("What each finding's cost counts", list(methods)) if methods else None
+
+
 def _projected_cost(finding: Finding) -> str:
     """Only if the planned steps add something to it."""
     projected, lost = finding.projected_seconds_lost, finding.seconds_lost
@@ -82,7 +86,11 @@ def _projected_cost(finding: Finding) -> str:
 def costliest(findings: Sequence[Finding], run_seconds: float | None) -> Finding | None:
     """The finding that cost most, of any severity, if that was a notable share of the run."""
     worst = max(findings, key=_cost_to_the_run, default=None)
-    return worst if worst and (ratio(_cost_to_the_run(worst), run_seconds) or 0.0) >= NOTABLE_SHARE else None
+    return worst if worst and is_costly(worst, run_seconds) else None
+
+
+def is_costly(finding: Finding, run_seconds: float | None) -> bool:
+    return (ratio(_cost_to_the_run(finding), run_seconds) or 0.0) >= NOTABLE_SHARE
 
 
 def verdict_on(findings: Sequence[Finding], run_seconds: float | None) -> Verdict | None:
@@ -103,10 +111,9 @@ def verdict_on(findings: Sequence[Finding], run_seconds: float | None) -> Verdic
         and _cost_to_the_run(largest) > _cost_to_the_run(first)
         and f"the largest cost is {largest.kind}, at {cost(largest, run_seconds)}",
         others and counted(others, f"{more} follows", f"{more}s follow"),
-        not problems and "nothing calls for a warning",
+        not problems and "there are no warnings",
     ]
-    said = headline(first) if first.is_problem else _MILD_HEADLINES.get(first.kind, headline(first))
-    return Verdict(worst.severity, said, " ".join(sentence(str(piece)) for piece in detail if piece))
+    return Verdict(worst.severity, headline(first), " ".join(sentence(str(piece)) for piece in detail if piece))
 
 
 def _cost_to_the_run(finding: Finding) -> float:
@@ -115,23 +122,28 @@ def _cost_to_the_run(finding: Finding) -> float:
 
 
 def headline(finding: Finding) -> str:
-    return HEADLINES.get(finding.kind, finding.kind)
+    mild = not finding.is_problem and _MILD_HEADLINES.get(finding.kind)
+    return mild or HEADLINES.get(finding.kind, finding.kind)
 
 
 def _scope(finding: Finding, about: Phase) -> str:
     ranks, stopped = details_of(finding, RankDetails).ranks, finding.stopped_step
+    names_its_phase = finding.phase is Phase.EVAL and "evaluation" in finding.message
     return joined(
-        finding.phase != about and _PHASES.get(finding.phase),
+        finding.phase != about and not names_its_phase and _PHASES.get(finding.phase),
         ranks and finding.kind not in _NAMING_RANKS and f"on {named(ranks)}",
         stopped is not None and f"stopped after step {stopped}",
     )
 
 
-def _place(site: Site) -> SourcePlace:
+def _place(site: Site, sites: Sequence[Site]) -> SourcePlace:
+    """A site's count covers only the few steps that were looked into, so it says no more than which site leads."""
+    counts = [each.count or 0 for each in sites]
+    share = ratio(site.count, sum(counts)) if len(set(counts)) > 1 else None
     return SourcePlace(
         where=_frame(site),
         source=(site.source or "").strip(),
-        note=joined(site.library and f"through {site.library}", site.count and f"seen {counted(site.count, 'time')}"),
+        note=joined(site.library and f"inside {site.library}", share and f"{percent(share)} of the cases"),
         stack=[_frame(frame) for frame in site.stack],
     )
 

@@ -7,8 +7,9 @@ from xla_callbacks.diagnosis.traces.run_figures import fullest_allocator
 from xla_callbacks.measure.windows import ratio
 from xla_callbacks.report.blocks import Breakdown, Command, Figure, Note, Share, Verdict
 from xla_callbacks.report.figures import (
+    is_lazy,
     only_evaluated,
-    parts_per_step,
+    parts_that_apply,
     problems,
     run_seconds,
     sum_known,
@@ -38,12 +39,14 @@ _ENDINGS = {
 
 
 def context(run: Summary) -> list[str]:
-    topology = run.topology
+    topology, done = run.topology, run.evaluation if only_evaluated(run) else None
+    samples, seconds = (done or run).samples, (done or run).seconds
     pieces = [
-        counted(run.steps, "step"),
-        run.samples and counted(run.samples, "sample"),
-        run.seconds and duration(run.seconds),
+        counted(done.batches, "evaluation batch", "evaluation batches") if done else counted(run.steps, "step"),
+        samples and counted(samples, "sample"),
+        seconds and duration(seconds),
         topology.devices and counted(topology.devices, joined(topology.device_kind, "device", by=" ")),
+        not is_lazy(run) and f"{run.runtime} runtime",
         topology.world_size > 1 and counted(topology.world_size, "rank"),
         run.attempt > 1 and f"attempt {run.attempt}",
     ]
@@ -75,14 +78,14 @@ def verdict(run: MergedRun) -> Verdict:
         return Verdict(Severity.WARNING, "The run could not be judged", "Its figures may miss much of what it did.")
     if found := verdict_on(run.findings, run_seconds(run)) or verdict_from_traces(run):
         return found
-    if only_evaluated(run):
-        return Verdict("good", "No problem found", "This run only evaluated.")
-    if not run.steps:
+    if not (run.steps or run.evaluation):
         return Verdict(Severity.INFO, "No training step finished", "There is nothing to judge yet.")
     if run.missing_ranks:
         return Verdict(Severity.INFO, "No problem found on the ranks that reported", _largest_part(run))
-    if usual_time(run)[0] is not Basis.STEADY:
-        return Verdict(Severity.INFO, "No problem found so far", "The run has no steady steps to judge by.")
+    done = run.evaluation if only_evaluated(run) else None
+    if not ((done.warm or done.steady_samples_per_second) if done else usual_time(run)[0] is Basis.STEADY):
+        lacking = "warm batches" if done else "steady steps"
+        return Verdict(Severity.INFO, "No problem found so far", f"The run has no {lacking} to judge by.")
     return Verdict("good", "No problem found", _largest_part(run))
 
 
@@ -101,25 +104,20 @@ def rates(run: Summary) -> list[Figure]:
     return [steady, overall]
 
 
-def evaluation_rate(run: Summary) -> Figure | None:
-    if not run.evaluation or not run.evaluation.batches:
-        return None
-    note = f"{counted(run.evaluation.batches, 'batch', 'batches')}, with compiles"
-    return Figure("Evaluation", number(run.evaluation.samples_per_second), "samples/s", note)
-
-
 def step_time(run: Summary) -> Figure:
     basis, time = usual_time(run)
     seconds = ratio(time.seconds, time.steps)
-    note = f"mean of {_steps_covered(basis, time)}" if seconds is not None else "no step finished"
+    note = f"mean of {_steps_covered(run, basis, time)}" if seconds is not None else "no step finished"
     return Figure("Step time", duration(seconds), note=note)
 
 
-def device_busy(run: Summary) -> Figure:
+def device_busy(run: Summary) -> Figure | None:
     time = usual_time(run)[1]
     busy = ratio(time.device_busy_seconds, time.seconds)
+    if busy is None and (only_evaluated(run) or not is_lazy(run)):
+        return None
     reason = why_absent(run, FigureName.DEVICE_BUSY_SECONDS) or "not measured"
-    note = reason if busy is None else "of the step"
+    note = reason if busy is None else f"of a {step_noun(run)}'s time"
     return Figure("Device busy", percent(busy), note=note)
 
 
@@ -128,50 +126,68 @@ def mfu(run: Summary) -> Figure | None:
     if value is None:
         return None
     source = _FLOPS_SOURCES.get(run.throughput.mfu_source)
-    return Figure("MFU", percent(value), note=joined("of the chip's peak", _estimated(run, FigureName.MFU), source))
+    return Figure(
+        "MFU", percent(value), note=joined("of the chip's peak FLOP/s", _estimated(run, FigureName.MFU), source)
+    )
 
 
-def memory(run: Summary) -> Figure:
+def memory(run: Summary) -> Figure | None:
     peak, limit = run.memory.peak_bytes, run.memory.limit_bytes
     host = run.memory.host_bytes
-    if peak is None and (resident := run.memory.resident):
-        note = joined("on each device, before activations", host and f"host {size(host)}", by="; ")
+    on_host = host and f"{size(host)} on the host"
+    if peak is None and not run.computes_on_host and (resident := run.memory.resident):
+        note = joined("on each device, before activations", on_host, by="; ")
         return Figure("Memory", f"≥ {size(resident.total)}", note=note)
     if peak is None:
-        device = why_absent(run, FigureName.MEMORY) or "the device reported none"
-    else:
-        traced = fullest_allocator(run)
-        covers = "from the run's trace" if traced and traced.peak_bytes == peak else MEMORY_COVERS
-        device = joined(limit and f"{percent(peak / limit)} of {size(limit)}", covers, by="; ")
-    return Figure("Peak memory", size(peak), note=joined(device, host and f"host {size(host)}", by="; "))
+        why = not run.computes_on_host and (why_absent(run, FigureName.MEMORY) or "the device's is not known")
+        return Figure("Host memory", size(host), note=joined("used by this process", why, by="; ")) if host else None
+    traced = fullest_allocator(run)
+    covers = "from the run's trace" if traced and traced.peak_bytes == peak else MEMORY_COVERS
+    note = joined(limit and f"{percent(peak / limit)} of {size(limit)}", covers, on_host, by="; ")
+    return Figure("Peak memory", size(peak), note=note)
 
 
-def overhead(run: Summary) -> Figure:
-    ours = run.overhead
-    spent = {"hooks": ours.hooks_seconds, "probe": ours.probe_seconds, "trace": ours.trace_seconds}
-    seconds = sum_known(spent.values())
-    share = ratio(seconds, run.seconds)
-    each = joined(*(f"{name} {duration(value)}" for name, value in spent.items() if value))
-    note = joined(share is not None and f"{percent(share)} of the run", each, by=": ")
-    at_the_ends = run.wall_clock.parts.profiler - (seconds or 0.0) if run.wall_clock else ours.setup_seconds or 0.0
-    once = at_the_ends > 0 and f"{duration(at_the_ends)} to begin and end"
-    return Figure("Our overhead", duration(seconds), note=joined(note, once, by="; plus "))
+def overhead(run: Summary) -> Figure | None:
+    """A share of the wall clock, which unlike the time of the steps holds the profiler's set-up too."""
+    ours, clock = run.overhead, run.wall_clock
+    spent = {
+        "measuring": ours.hooks_seconds,
+        "finding source lines": ours.probe_seconds,
+        "on traces": ours.trace_seconds,
+    }
+    if (during := sum_known(spent.values())) is None:
+        return None
+    once = max(0.0, clock.parts.profiler - during if clock else ours.setup_seconds or 0.0)
+    share = ratio(during + once, clock.seconds if clock else (run_seconds(run) or 0.0) + once)
+    each = [f"{duration(value)} {name}" for name, value in (spent | {"to start and finish": once}).items() if value]
+    of_all = share is not None and share <= 1 and f"{percent(share)} of the {'wall clock' if clock else 'run'}"
+    return Figure("Profiler's time", duration(during + once), note=joined(of_all, joined(*each), by=": "))
 
 
-def step_breakdown(run: Summary) -> Breakdown | Note:
+def step_noun(run: Summary) -> str:
+    return "batch" if only_evaluated(run) else "step"
+
+
+def step_breakdown(run: Summary) -> Breakdown | Note | None:
     basis, time = usual_time(run)
-    parts = parts_per_step(time)
+    parts = parts_that_apply(run, time)
     if not (step := sum(parts.values())):
+        if only_evaluated(run) or (run.steps and not is_lazy(run)):
+            return None
         reason = "nothing ran on XLA" if run.steps else "no step finished"
         return Note(sentence(f"the parts of a step are unknown: {reason}"))
-    shares = [Share(part, part.label, seconds / step, duration(seconds)) for part, seconds in parts.items()]
-    return Breakdown(f"One step, on average over {_steps_covered(basis, time)}", shares)
+    shares = [Share(part, run.label_of(part), seconds / step, duration(seconds)) for part, seconds in parts.items()]
+    return Breakdown(f"One {step_noun(run)}, on average over {_steps_covered(run, basis, time)}", shares)
 
 
 def trace_pointer(run: Summary, location: str) -> Command | Note:
     if run.traces:
         return viewer_command(location)
-    return Note(sentence(f"no trace: {why_absent(run, FigureName.TRACES) or 'none was recorded'}"))
+    if only_evaluated(run):
+        how = "set profiling_steps_eval to the number of batches to record"
+    else:
+        how = "none has been recorded; profiling_steps and profiling_warmup_steps choose the steps to record"
+    return Note(sentence(f"no trace: {why_absent(run, FigureName.TRACES) or how}"))
 
 
 def _estimated(run: Summary, name: FigureName) -> str:
@@ -191,23 +207,26 @@ def _rate(run: Summary, basis: Basis, unit: Unit, label: str) -> Figure:
         each = run.throughput.steady_samples_per_second_per_device if is_steady and run.topology.devices > 1 else None
     note = joined(
         "after warm-up" if is_steady else "with compiles and pauses",
-        joined(tokens and f"{number(tokens)} tokens/s", real and f"({number(real)} real)", by=" "),
+        joined(tokens and f"{number(tokens)} tokens/s", real and f"({number(real)} without padding)", by=" "),
         each and f"{number(each)} per device",
         _estimated(run, name),
     )
     return Figure(label, number(value), f"{unit}/s", note)
 
 
-def _steps_covered(basis: Basis, time: StepTime) -> str:
-    return counted(time.steps, "steady step") if basis is Basis.STEADY else f"all {counted(time.steps, 'step')}"
+def _steps_covered(run: Summary, basis: Basis, time: StepTime) -> str:
+    steady, nouns = ("warm", ("batch", "batches")) if only_evaluated(run) else ("steady", ("step", "steps"))
+    if basis is Basis.STEADY:
+        return counted(time.steps, *(f"{steady} {noun}" for noun in nouns))
+    return f"all {counted(time.steps, *nouns)}"
 
 
 def _largest_part(run: Summary) -> str:
     breakdown = step_breakdown(run)
-    if isinstance(breakdown, Note):
+    if not isinstance(breakdown, Breakdown):
         return ""
     largest = max(breakdown.shares, key=lambda share: share.fraction)
-    return f"The largest part of a step is {largest.label}, at {percent(largest.fraction)}."
+    return f"The largest part of a {step_noun(run)} is {largest.label}, at {percent(largest.fraction)}."
 
 
 def _last_known(known: OutOfMemory, *, with_batch: bool) -> str:

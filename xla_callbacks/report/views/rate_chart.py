@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 from xla_callbacks.base.text import counted, duration, number
 from xla_callbacks.report.blocks import ChartSpan, RateChart
@@ -43,6 +44,30 @@ def rate_chart(run: Summary) -> RateChart | None:
         x_ticks=axes.time_ticks(end),
         y_ticks=axes.ticks(top),
         legend=[(key, label) for key, label in MARKS.items() if any(mark.key == key for mark in marks)],
+    )
+
+
+def evaluation_chart(run: Summary) -> RateChart | None:
+    """The windows of warm batches, end to end."""
+    if not (done := run.evaluation) or len(windows := [each for each in done.windows if each.seconds > 0]) < 2:
+        return None
+    unit = "samples" if all(window.samples_per_second for window in windows) else "batches"
+    rates = [(unit == "samples" and each.samples_per_second) or each.batches / each.seconds for each in windows]
+    if min(rates) <= 0:
+        return None
+    starts = list(accumulate((window.seconds for window in windows), initial=0.0))
+    end, top = starts.pop(), axes.ceiling(max(rates))
+    return RateChart(
+        title=f"{unit.capitalize()} per second after warm-up, {windows[0].batches:,} batches at a time",
+        windows=[
+            ChartSpan("rate", start / end, window.seconds / end, f"{number(rate)} {unit}/s", rate / top)
+            for start, window, rate in zip(starts, windows, rates, strict=True)
+        ],
+        marks=[],
+        steady=None,
+        x_ticks=axes.time_ticks(end),
+        y_ticks=axes.ticks(top),
+        legend=[],
     )
 
 

@@ -41,9 +41,9 @@ def repairs_section(run: Summary) -> Section | None:
     share, plan = repairs.added_padding_fraction, repairs.plan
     items = [
         *(("Training" if each.phase is Phase.TRAIN else "Evaluation", _of_phase(each)) for each in repairs.phases),
-        ("Lengths", "" if share is None else "chosen from the earlier run" if plan.inputs else "from the ladder"),
+        ("Lengths", "" if share is None else "chosen from the earlier run" if plan.inputs else "the default ones"),
         ("Added padding", "" if share is None else f"{percent(share)} of all positions"),
-        ("Saved", _avoided(repairs) + ", estimated as one a shape" if repairs.estimated_compiles_avoided else ""),
+        ("Saved", _avoided(repairs) + ", counting one for each shape" if repairs.estimated_compiles_avoided else ""),
         ("Persistent cache", joined(repairs.cache, _loaded(repairs))),
         *((_LEFT_ALONE.get(each.repair, each.repair), each.reason) for each in repairs.left_alone),
     ]

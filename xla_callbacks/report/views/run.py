@@ -7,10 +7,11 @@ from msgspec.structs import asdict
 from xla_callbacks.base.text import counted, duration, number, percent, size
 from xla_callbacks.measure.windows import ratio
 from xla_callbacks.report.blocks import Breakdown, Facts, Report, Section, Share, Table
-from xla_callbacks.report.figures import is_only_a_log, run_seconds, sum_known
-from xla_callbacks.report.views import account, overview, ranks, trace
-from xla_callbacks.report.views.findings import card
-from xla_callbacks.report.views.rate_chart import PAUSES, rate_chart
+from xla_callbacks.report.changes import shape_texts
+from xla_callbacks.report.figures import is_lazy, is_only_a_log, main_phase, only_evaluated, run_seconds, sum_known
+from xla_callbacks.report.views import account, evaluation, overview, ranks, trace
+from xla_callbacks.report.views.findings import card, cost_methods
+from xla_callbacks.report.views.rate_chart import PAUSES, evaluation_chart, rate_chart
 from xla_callbacks.report.views.repairs import repairs_section
 from xla_callbacks.report.views.words import joined, moment, section, setting_text, step_range, whole
 from xla_callbacks.schema.merged import MergedRun
@@ -31,14 +32,16 @@ def run_report(run: MergedRun, location: str) -> Report:
     if is_only_a_log(run):
         cards, buffers = [card(finding) for finding in run.findings], account.buffers_section(run)
         return Report(location, [], overview.verdict(run), run.notes, [], cards, [buffers] if buffers else [])
+    trains = not only_evaluated(run)
+    pace = [*overview.rates(run), overview.step_time(run)] if trains else evaluation.figures(run)
     figures = [
-        *(overview.step_time, overview.device_busy, account.goodput, account.time_to_finish),
+        *(overview.device_busy, account.goodput, account.time_to_finish),
         *(overview.mfu, overview.memory, overview.overhead),
     ]
     whose = f" on rank {run.rank}" if len(run.ranks) > 1 else ""
     sections = [
         account.buffers_section(run),
-        section("Rate over time", rate_chart(run)),
+        section("Rate over time", rate_chart(run) if trains else evaluation_chart(run)),
         section(
             f"Where the time went{whose}",
             overview.step_breakdown(run),
@@ -47,14 +50,18 @@ def run_report(run: MergedRun, location: str) -> Report:
             account.restarts(run),
         ),
         section("Tokens", account.tokens(run)),
-        section("What stays on each device", account.resident(run), account.largest_tensors(run)),
-        ranks.ranks_section(run),
+        section(
+            "What stays in memory" if run.computes_on_host else "What stays on each device",
+            account.resident(run),
+            account.largest_tensors(run),
+        ),
+        ranks.ranks_section(run) if trains else None,
         ranks.attempts_section(run),
-        section("Counts", _counts(run), _compile_causes(run), _evaluation(run)),
+        section("Counts", _counts(run), _compile_causes(run), evaluation.facts(run)),
         repairs_section(run),
         *_analyses(run),
         section("Traces", _trace_files(run), overview.trace_pointer(run, location)),
-        section("Details", _epochs(run), _memory(run), _absent(run), reference=True),
+        section("Details", cost_methods(run.findings), _epochs(run), _memory(run), _absent(run), reference=True),
         section("Set-up", *_setup(run), reference=True),
     ]
     return Report(
@@ -62,8 +69,8 @@ def run_report(run: MergedRun, location: str) -> Report:
         context=overview.context(run),
         verdict=overview.verdict(run),
         notices=overview.notices(run),
-        figures=[*overview.rates(run), *filter(None, (figure(run) for figure in figures))],
-        cards=[card(finding, run_seconds(run)) for finding in run.findings],
+        figures=[*pace, *filter(None, (figure(run) for figure in figures))],
+        cards=[card(finding, run_seconds(run), about=main_phase(run)) for finding in run.findings],
         sections=list(filter(None, sections)),
     )
 
@@ -85,16 +92,20 @@ def _counts(run: Summary) -> Table | None:
     counts, later = run.counts, run.counts_after_warmup or Counts()
     found = [
         ("Compiles", counts.compiles, later.compiles),
-        ("Executions", counts.executions, later.executions),
+        ("Graphs run", counts.executions, later.executions),
         ("Barriers", counts.barriers, later.barriers),
         ("Device reads", counts.device_reads, later.device_reads),
     ]
+    if not is_lazy(run):
+        found = [row for row in (found[0], found[-1]) if row[1] is not None]
     for op, calls in sorted((counts.fallbacks or {}).items(), key=lambda pair: -pair[1]):
-        found.append((f"Fallback: {op}", calls, None if later.fallbacks is None else later.fallbacks.get(op, 0)))
+        found.append((f"CPU fallback: {op}", calls, None if later.fallbacks is None else later.fallbacks.get(op, 0)))
     if not run.steps or sum_known(count for _, count, _ in found) is None:
         return None
     rows = [[label, whole(count), whole(after), number(ratio(after, later.steps))] for label, count, after in found]
-    covered = f"{counted(later.steps, 'step')} came after warm-up." if later.steps else "Warm-up never ended."
+    covered = (
+        f"Per step is over the {counted(later.steps, 'step')} after warm-up." if later.steps else "Warm-up never ended."
+    )
     return Table(
         "Training",
         ["", "In all", "After warm-up", "Per step"],
@@ -116,26 +127,8 @@ def _compile_causes(run: Summary) -> Table | None:
         for each in sorted(run.compile_causes or (), key=lambda each: -each.seconds)
         if each.count
     ]
-    return (
-        Table("Why graphs were compiled", ["Cause", "Compiles", "Time", "Of the run", "First step"], rows)
-        if rows
-        else None
-    )
-
-
-def _evaluation(run: Summary) -> Facts | None:
-    if not (done := run.evaluation):
-        return None
-    items = [
-        ("Time", duration(done.seconds)),
-        ("Samples/s", joined(number(done.samples_per_second), FigureName.EVALUATION in run.estimated and "estimated")),
-        *([("Steady samples/s", number(done.steady_samples_per_second))] if done.steady_samples_per_second else []),
-        ("Runs", whole(done.runs)),
-        ("Batches", whole(done.batches)),
-        ("Compiles", whole(done.compiles)),
-        ("Device reads", whole(done.device_reads)),
-    ]
-    return Facts("Evaluation", items)
+    columns = ["Cause", "Compiles", "Time", "Of the run", *(["First at step"] if run.steps else [])]
+    return Table("Why graphs were compiled", columns, [row[: len(columns)] for row in rows]) if rows else None
 
 
 def _analyses(run: Summary) -> list[Section]:
@@ -184,20 +177,24 @@ def _memory(run: Summary) -> Facts | None:
     if sum_known(known.values()) is None:
         return None
     covers = [("Device use is", overview.MEMORY_COVERS)] if run.memory.used_bytes or run.memory.peak_bytes else []
-    return Facts("Memory", [*((label, size(count)) for label, count in known.items()), *covers])
+    return Facts("Memory", [*((label, size(count)) for label, count in known.items() if count is not None), *covers])
 
 
 def _absent(run: Summary) -> Facts | None:
-    reasons = [(str(name), reason) for name, reason in run.absent.items() if reason and name is not FigureName.TRACES]
+    left_out = {FigureName.TRACES, *([FigureName.THROUGHPUT] if only_evaluated(run) else [])}
+    if run.computes_on_host:
+        left_out |= {FigureName.DEVICE_BUSY_SECONDS, FigureName.MEMORY, FigureName.MFU}
+    reasons = [(str(name), reason) for name, reason in run.absent.items() if reason and name not in left_out]
     reasons += [(name, "an estimate") for name in run.estimated]
     return Facts("Figures that are absent or estimated", reasons) if reasons else None
 
 
 def _setup(run: Summary) -> list[Facts]:
-    job = {"host": run.host, "started": moment(run.started_at), "status": run.status}
+    job = {"host": run.host, "started": moment(run.started_at), "status": run.status, "runtime": run.runtime}
     groups: dict[str, Mapping[str, object]] = {
         "Settings": run.settings,
         "Job": job | asdict(run.topology),
+        "Batch shapes": {f"{path} ({phase})": text for (phase, path), text in shape_texts(run).items()},
         "Versions": run.versions,
     }
     return [

@@ -19,7 +19,7 @@ from xla_callbacks.report.blocks import (
 )
 from xla_callbacks.report.views import axes, trace_memory, trace_roofline
 from xla_callbacks.report.views import trace_tables as tables
-from xla_callbacks.report.views.findings import card, headline
+from xla_callbacks.report.views.findings import card, cost_methods, headline
 from xla_callbacks.report.views.trace_tables import CLASSES
 from xla_callbacks.report.views.words import joined, section, step_range
 from xla_callbacks.schema.names import Kind, Part, Phase, Severity
@@ -52,6 +52,7 @@ def trace_report(trace: TraceAnalysis, location: str, viewer: Command | None = N
         ),
         section("Idle gaps", tables.idle_gaps(trace)),
         section("Every event", viewer),
+        section("Details", cost_methods(trace.findings), reference=True),
     ]
     return Report(
         location=location,
@@ -141,7 +142,7 @@ def _figures(trace: TraceAnalysis) -> list[Figure]:
     for label, fractions, note in (
         ("FLOP/s", [device.flops_fraction for device in devices], "of the chip's peak, from recorded FLOPs"),
         ("HBM bandwidth", [device.memory_bandwidth_fraction for device in devices], "of the chip's peak"),
-        ("Low precision", [device.low_precision_fraction for device in devices], "of matrix time"),
+        ("Low precision", [device.low_precision_fraction for device in devices], "of the time in matrix ops"),
     ):
         if (mean := known_mean(fractions)) is not None:
             figures.append(Figure(label, percent(mean), note=note))
@@ -151,10 +152,8 @@ def _figures(trace: TraceAnalysis) -> list[Figure]:
         figures.append(Figure("Peak memory", size(fullest.peak_bytes), note=note))
     if len(figures) < 6:  # the page has room for six, and this one says least
         ratio = trace.hosts[0].device_host_ratio if trace.hosts else None
-        no_ratio = "the trace shows no host work" if devices else "no device events"
-        figures.append(
-            Figure("Device/host", number(ratio), note=no_ratio if ratio is None else "ratio of their working times")
-        )
+        if ratio is not None:
+            figures.append(Figure("Device work", number(ratio), "s", "for each second that the host worked"))
     return figures
 
 

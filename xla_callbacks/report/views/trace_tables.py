@@ -1,5 +1,6 @@
 """The tables of a trace's report. A row is written as its cells by heading."""
 
+import re
 from collections.abc import Iterable
 
 from xla_callbacks.base.text import ABSENT, counted, duration, number, percent, size
@@ -18,6 +19,8 @@ CLASSES = {
 }
 MOST_ROWS = 32
 LONGEST_NAME = 60
+_TEMPLATE_ARGUMENTS = re.compile(r"(?<=\w)<.*")
+_BESIDE_THE_DEVICE = "Device work/host work is the seconds that the device worked for each second that the host did."
 
 Cells = dict[str, str]
 
@@ -27,9 +30,9 @@ class TextCell(str):
 
 
 def text(value: object) -> TextCell:
-    """GPU kernels have names of thousands of characters. The start is kept, so that a search still finds them."""
+    """A GPU kernel's template arguments can run to thousands of characters. A search finds it by its name alone."""
     name = ABSENT if value is None else str(value).removeprefix("void ")
-    return TextCell(name if len(name) <= LONGEST_NAME else name[: LONGEST_NAME - 3] + "...")
+    return TextCell(name if len(name) <= LONGEST_NAME else _TEMPLATE_ARGUMENTS.sub("", name))
 
 
 def table(title: str, rows: Iterable[Cells], note: str = "") -> Table | None:
@@ -49,9 +52,7 @@ def table(title: str, rows: Iterable[Cells], note: str = "") -> Table | None:
 
 
 def place(site: Site | None) -> TextCell:
-    """A long path keeps its end, which says most."""
-    where = f"{site.file}:{site.line}" if site else ABSENT
-    return TextCell(where if len(where) <= LONGEST_NAME else "..." + where[3 - LONGEST_NAME :])
+    return TextCell(f"{site.file}:{site.line}" if site else ABSENT)
 
 
 def part_label(trace: TraceAnalysis, part: Part) -> str:
@@ -71,8 +72,10 @@ def host_cell(trace: TraceAnalysis, name: str) -> Cells:
 
 def _copies(copies: CopyTotals) -> str:
     if not copies.count:
-        return whole(copies.count)
-    return f"{copies.count:,} in {joined(duration(copies.seconds), copies.bytes and size(copies.bytes))}"
+        return ABSENT if copies.count is None else "no copies"
+    return joined(
+        counted(copies.count, "copy", "copies"), copies.bytes and size(copies.bytes), duration(copies.seconds)
+    )
 
 
 def _self_time(ops: SelfTime) -> Cells:
@@ -83,9 +86,9 @@ def _beside_the_device(own: TracedHost | TracedStep) -> Cells:
     return {
         "Device busy": duration(own.device_busy_seconds),
         "Both busy": duration(own.overlap_seconds),
-        "Device/host": number(own.device_host_ratio),
-        "Copies in": _copies(own.to_device),
-        "Copies out": _copies(own.from_device),
+        "Device work/host work": number(own.device_host_ratio),
+        "To the device": _copies(own.to_device),
+        "From the device": _copies(own.from_device),
     }
 
 
@@ -105,7 +108,7 @@ def devices(trace: TraceAnalysis) -> Table | None:
         }
         for device in trace.devices
     )
-    note = "Exposed is time in collectives, and copy wait time in copies, while nothing computed."
+    note = "Exposed is the time in collectives while nothing computed. Copy wait is the same for copies."
     return table("Time on each device", rows, note)
 
 
@@ -151,7 +154,7 @@ def hosts(trace: TraceAnalysis) -> Table | None:
         }
         for host in trace.hosts
     )
-    return table("Hosts", rows)
+    return table("Hosts", rows, _BESIDE_THE_DEVICE if trace.devices else "")
 
 
 def steps(trace: TraceAnalysis) -> Table | None:
@@ -165,7 +168,7 @@ def steps(trace: TraceAnalysis) -> Table | None:
         }
         for step in trace.steps
     )
-    return table("Steps", rows)
+    return table("Steps", rows, _BESIDE_THE_DEVICE if trace.devices else "")
 
 
 def compiles(trace: TraceAnalysis) -> Table | None:

@@ -1,0 +1,92 @@
+"""What a newcomer reads: each thing is said once, in words that fit the run's runtime."""
+
+import re
+
+import pytest
+
+from tests.unit.documents import HEALTHY, finding, merged, summary, typed, windows, write_folder
+from tests.unit.report.examples import analysis, read_in_mid_step
+from xla_callbacks.report import budgets, lines
+from xla_callbacks.report.closing import closing
+from xla_callbacks.report.page import render_page
+from xla_callbacks.report.screen import Screen
+from xla_callbacks.report.views.comparison import comparison_report
+from xla_callbacks.report.views.document import report_on
+from xla_callbacks.schema.findings import Site
+from xla_callbacks.schema.merged import MergedRun
+
+
+def flat(rows):
+    return " ".join(" ".join(row.plain for row in rows).split())
+
+
+def report(document):
+    return flat(lines.report(report_on(typed(document), "runs/a"), Screen()))
+
+
+def test_a_costs_method_is_only_in_the_details():
+    run, method = summary(findings=[read_in_mid_step()] * 2), "host and device could have overlapped"
+    page = render_page(typed(run), "")
+    assert method not in report(run) and page.count(method) == 1 and method in page.partition("Details")[2]
+
+
+def test_evaluation_is_named_once():
+    named = finding(phase="eval", message="a value is read in every evaluation batch")
+    assert "(in evaluation)" not in report(summary(findings=[named]))
+
+
+def test_sites_have_shares_and_no_second_count():
+    sites = [Site("a.py", 1, "f", count=6), Site("a.py", 2, "f", count=2)]
+    text = report(summary(findings=[finding(sites=sites)]))
+    assert "a.py:1 in f (75% of the cases) a.py:2 in f (25% of the cases)" in text and "seen" not in text
+
+
+def test_the_profilers_time_is_a_share_of_a_clock_that_holds_it():
+    clock = {"seconds": 20.0, "goodput_fraction": 0.005, "parts": {"training": 0.1, "profiler": 2.0, "other": 17.9}}
+    run = summary(seconds=0.1, overhead={"hooks_seconds": 0.02, "trace_seconds": 0.9})
+    said = "Profiler's time 2 s 10% of the wall clock: 20 ms measuring, 900 ms on traces, 1.08 s to start and finish"
+    assert said in report(run | {"wall_clock": clock})
+    assert "Profiler's time 920 ms 20 ms measuring" in report(run)
+
+
+def test_no_trace_names_the_option():
+    assert re.search("No trace: .*profiling_steps", report(summary()))
+
+
+def test_a_traces_figures_say_what_they_are():
+    text = report(analysis())
+    assert "Device work 2.67 s for each second that the host worked" in text and "2 copies, 4 KiB, 1 ms" in text
+
+
+def test_long_names_in_a_trace_are_not_cut():
+    assert "scope/" * 15 + "dot " in report(analysis(op="scope/" * 15 + "dot"))
+    assert " native::add_kernel convolution" in report(analysis(op="void native::add_kernel<" + "float, " * 20 + ">"))
+
+
+def on_torch(kind, rank=0, world_size=1):
+    is_cpu = kind == "cpu"
+    parts = HEALTHY | {"transfer": 0.0} | ({"device_wait": 0.0} if is_cpu else {})
+    unseen = dict.fromkeys(["compiles", "executions", "device_reads", *["device_busy_seconds"] * is_cpu])
+    records = [each | unseen for each in windows(parts=parts, copies=world_size)]
+    run = summary(records, rank=rank, world_size=world_size, runtime="torch", versions={"torch": "2.9.0"})
+    run["topology"]["device_kind"] = kind
+    for counts in ("counts", "counts_after_warmup"):
+        run[counts]["fallbacks"] = None
+    return run | ({"memory": {"host_bytes": 2**30}} if is_cpu else {})
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    ("kind", "work"), [("cpu", "computing"), ("NVIDIA H100", "running Python and launching ops"), ("TPU v6e", "launch")]
+)
+def test_a_run_on_pytorchs_own_runtime_has_nothing_of_xla(tmp_path, kind, work, ranks):
+    document = merged([write_folder(tmp_path, [on_torch(kind, rank, ranks) for rank in range(ranks)])])
+    run = MergedRun.of(typed(document))
+    shown = [report(document), flat(closing(run, "", Screen())), render_page(run, "").partition("<body")[2]]
+    for text in shown:
+        assert f"{kind} device" in text and "torch runtime" in text and work in text
+        assert ("waiting for the device" in text) == (kind != "cpu")
+    shown.append(flat(lines.report(comparison_report((run, run), ("a", "b")), Screen())))
+    shown += [outcome.text for outcome in budgets.judge(run, None, {"max_compiles": 0, "max_reads_per_step": 0})]
+    for text in shown:
+        assert not re.search(r"XLA|[Bb]arrier|building|[Ff]allback|n/a(?! means)", text)
