@@ -93,7 +93,9 @@ def test_the_example_is_saved_without_outputs():
 
 def test_the_slow_loop_is_warned_of_in_its_cell(cells):
     text, line = printed(cells[2]), 1 + [each.strip() for each in cells[2].source.splitlines()].index(READ)
-    assert "recompilation" in text and re.search(rf"cell 2:{line} +{re.escape(READ)}", text)
+    warnings, closing = text.split("xla-callbacks · ")
+    assert all(re.search(rf"cell 2:{line} +{re.escape(READ)}", part) for part in (warnings, closing))
+    assert "recompilation" in closing
     assert "xla_callbacks.load_run(" in text and "xla-callbacks" not in printed(cells[2], "stderr")
     assert [row for row in text.splitlines() if len(row) > 100 and "/runs/slow" not in row] == []
 
