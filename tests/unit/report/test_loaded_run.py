@@ -77,6 +77,10 @@ def test_compiles_by_cause_and_those_of_a_run_that_knew_no_causes(tmp_path):
     assert old.table("compiles") == [{"cause": "unknown", "count": 5, "seconds": None, "first_step": None}]
 
 
+def test_a_run_that_has_long_been_silent_is_not_called_running():
+    assert ": probably killed, 36 steps" in repr(load_run(STORED / "real" / "killed"))
+
+
 def test_a_wrong_table_names_the_right_ones():
     with pytest.raises(ValueError, match=r"only windows, findings, compiles, ranks; did you mean windows\?"):
         load_run(FOLDERS[0]).table("window")
