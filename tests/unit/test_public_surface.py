@@ -23,6 +23,7 @@ OPTIONS = {
     "profiling_dir",
     "profiling_silence",
     "profiling_server_port",
+    "profiling_runtime",
     "throughput_warmup_steps",
     "throughput_window_steps",
     "throughput_data_parallel_size",
@@ -34,6 +35,7 @@ KEYWORDS = {*OPTIONS, "batch_size_fn", "tokens_fn", "thresholds"}
 FLAGS = {
     "run": {"xla_profile", *OPTIONS},
     "report": {"json", "html"},
+    "watch": {"once"},
     "compare": set(),
     "check": {"fail-on", "max-compiles", "max-reads-per-step", "max-fallbacks", "min-samples-per-second"},
     "capture": {"steps", "timeout"},

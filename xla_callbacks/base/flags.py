@@ -69,7 +69,13 @@ def help_text(name: str) -> str:
 
 
 def metavar(name: str) -> str:
-    special = {"profiling_dir": "FOLDER", "profiling_ranks": "RANKS", "profiling_silence": "LIST", REPAIR: "BOOL"}
+    special = {
+        "profiling_dir": "FOLDER",
+        "profiling_ranks": "RANKS",
+        "profiling_runtime": "RUNTIME",
+        "profiling_silence": "LIST",
+        REPAIR: "BOOL",
+    }
     return special.get(name, "N")
 
 
