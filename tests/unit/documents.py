@@ -21,7 +21,7 @@ from xla_callbacks.storage import layout
 
 Document = dict[str, Any]
 
-MERGED_KEYS = {"rank_table", "missing_ranks", "attempts", "restarts", "notes"}
+MERGED_KEYS = {"rank_table", "missing_ranks", "attempts", "restarts", "liveness", "notes"}
 STARTED_AT = 1_700_000_000.0
 # Seconds of one step that the device bounds.
 HEALTHY = {"input": 0.002, "transfer": 0.001, "tracing": 0.017, "compile": 0.0, "device_wait": 0.08}

@@ -1,13 +1,17 @@
 """Reads the ranks of some run folders. One bad file is a note; only having nothing to show is an error."""
 
+import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 
 from xla_callbacks.base.errors import InputError
 from xla_callbacks.base.text import named
 from xla_callbacks.diagnosis.ranks.rank import Rank
 from xla_callbacks.merge import catch_up
+from xla_callbacks.merge.liveness import SignOfLife, sign_of_life
+from xla_callbacks.schema.live import RankHeartbeat
 from xla_callbacks.schema.names import Status
 from xla_callbacks.schema.run import Summary
 from xla_callbacks.storage import reader
@@ -30,11 +34,18 @@ class StoredRank(Rank):
         self.started_at = summary.started_at or 0.0
         self.world_size = min(max(summary.topology.world_size, 1), MAX_WORLD_SIZE)
 
+    def at(self, folder: RankFolder) -> "StoredRank":
+        """The same rank, with a later listing of its files."""
+        twin = copy(self)
+        twin.folder = folder
+        return twin
+
 
 class RankReader:
     """Reads ranks' summaries, and remembers what it had to skip or repair."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.time) -> None:
+        self.clock = clock
         self._problems: dict[str, None] = {}
         self._torn: set[RankFolder] = set()
         self._behind: set[RankFolder] = set()
@@ -65,6 +76,17 @@ class RankReader:
             for files, content in zip(killed, latest, strict=True):
                 found[files] = self._caught_up(files, found[files], content)
             yield from found.items()
+
+    def time_of_heartbeats(self) -> float:
+        """When they are read. The summaries of a large job take so long that another moment would misjudge ages."""
+        return self.clock()
+
+    def heartbeats(self, folders: Sequence[RankFolder]) -> list[RankHeartbeat | Exception | None]:
+        return reader.read_heartbeats(folders)
+
+    def signs_of_life(self, ranks: Sequence[StoredRank], now: float) -> list[SignOfLife]:
+        beats = self.heartbeats([rank.folder for rank in ranks])
+        return [sign_of_life(rank.number, rank.summary, beat, now) for rank, beat in zip(ranks, beats, strict=True)]
 
     def nothing_to_show(self) -> InputError:
         return InputError(next(iter(self._problems), "no rank has written a summary"))

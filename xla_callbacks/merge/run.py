@@ -13,6 +13,7 @@ from xla_callbacks.diagnosis.ranks.pace import RankPace, paces
 from xla_callbacks.merge.attempts import NEAR_SECONDS, Attempt, find_attempts
 from xla_callbacks.merge.counts import count_all_ranks
 from xla_callbacks.merge.gather import RankHistory, RankReader, StoredRank
+from xla_callbacks.merge.liveness import liveness
 from xla_callbacks.merge.restarts import restarts
 from xla_callbacks.schema.findings import in_order
 from xla_callbacks.schema.merged import MergedRun, RankRow
@@ -25,8 +26,10 @@ def load_run(paths: Sequence[str | os.PathLike], thresholds: Thresholds | None =
     """Raises InputError if there is no readable run. Without `thresholds`, it is judged by its own."""
     if not paths:
         raise InputError("no run folder was given")
-    reader = RankReader()
-    folders = [find_run(path) for path in paths]
+    return merge_folders([find_run(path) for path in paths], RankReader(), thresholds)
+
+
+def merge_folders(folders: Sequence[RunFolder], reader: RankReader, thresholds: Thresholds | None = None) -> MergedRun:
     by_folder = {folder: reader.histories(folder) for folder in folders}
     histories = [history for own in by_folder.values() for history in own]
     if len(histories) == 1 and isinstance(saved := reader.tops.get(histories[0][-1]), MergedRun):
@@ -42,6 +45,9 @@ def load_run(paths: Sequence[str | os.PathLike], thresholds: Thresholds | None =
     run.attempts = [attempt.row() for attempt in attempts]
     run.attempts[-1].status, run.attempts[-1].samples = run.status, run.samples
     run.restarts = restarts([attempt.lowest.summary for attempt in attempts])
+    if run.status is Status.RUNNING:
+        now = reader.time_of_heartbeats()
+        run.liveness = liveness(reader.signs_of_life([each for each in ranks if each.status is run.status], now), now)
     run.notes = [
         *_missing_note(run),
         *_stale_notes(by_folder, attempts),

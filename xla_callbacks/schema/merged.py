@@ -7,6 +7,7 @@ from msgspec.structs import asdict
 
 from xla_callbacks.schema.account import Restarts
 from xla_callbacks.schema.findings import Finding
+from xla_callbacks.schema.live import Liveness
 from xla_callbacks.schema.names import Status
 from xla_callbacks.schema.run import PartSeconds, Summary
 
@@ -54,6 +55,7 @@ class MergedRun(Summary, kw_only=True):
     rank_table: list[RankRow] = field(default_factory=list)
     attempts: list[AttemptRow] = field(default_factory=list)  # oldest first, ending with this one
     restarts: Restarts | None = None
+    liveness: Liveness | None = None  # None unless the status is `running`
     notes: list[str] = field(default_factory=list)  # what was skipped, repaired or estimated while reading
 
     @classmethod

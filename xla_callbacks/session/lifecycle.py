@@ -45,6 +45,7 @@ class LiveRun:
         self.faults = faults = Faults()
         runtime = choose_runtime(options, context, faults)
         placement = locate(runtime, context.place, faults)
+        self._has_begun = False  # the writer's thread starts first
         self._writer = RunWriter(
             os.fspath(options.profiling_dir or os.path.join(context.folder, DEFAULT_FOLDER)),
             rank=placement.rank,
@@ -54,6 +55,7 @@ class LiveRun:
             summarise=self.summary,
             on_capture=lambda request: self.session.tracer.request(request.first_step, request.steps),
             traces_kept=options.profiling_max_traces,
+            progress=lambda: self._watchdog.progress() if self._has_begun else None,
         )
         clocks = Clocks(time.perf_counter, time.thread_time)
         self.session = Session(options, context, runtime, placement, self._writer, faults, clocks)
@@ -138,8 +140,9 @@ class LiveRun:
             self.session.publisher.announcer.print_closing(self.summary(), self._writer.location)
 
     def _begin(self) -> None:
-        self._writer.changed(urgent=True)
         self._watchdog.start()
+        self._has_begun = True
+        self._writer.changed(urgent=True)
         atexit.register(self._at_exit)
         with self.faults.guard("saving on SIGTERM"):
             self._termination.install()

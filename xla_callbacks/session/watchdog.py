@@ -1,4 +1,4 @@
-"""Notices when training makes no progress. It only reports, and ends nothing.
+"""Notices what training is doing, and when it makes no progress. It only reports, and ends nothing.
 
 It has a thread of its own, so that storage which hangs together with the job does not keep it from speaking.
 """
@@ -18,8 +18,10 @@ from xla_callbacks.diagnosis.advice.catalogue import worded
 from xla_callbacks.diagnosis.steps.compile_causes import START_UP_STEPS
 from xla_callbacks.probes import stacks
 from xla_callbacks.schema.findings import Finding, StallDetails
+from xla_callbacks.schema.live import RankProgress
 from xla_callbacks.schema.names import Activity, Kind, Pause, Phase, Severity
 from xla_callbacks.schema.records import Cut, Ending
+from xla_callbacks.session.progress import ProgressTracker
 from xla_callbacks.session.session import Session
 
 TICK_SECONDS = 1.0
@@ -49,13 +51,15 @@ class Standing(NamedTuple):
 
 
 class Watchdog:
-    """Keeps `session.stall` current. `on_change(is_new_hang)` is called from its thread."""
+    """Keeps `session.stall` and the phase current. `on_change(is_new_hang)` is called from its thread."""
 
     def __init__(self, session: Session, on_change: Callable[[bool], None]) -> None:
         self._session, self._on_change = session, on_change
         self._cures = {Activity.INPUT: advice.CHECK_LOADER_STACKS}
         if session.placement.topology.world_size > 1:
             self._cures[Activity.STEP] = advice.FIND_ABSENT_RANK
+        self._is_silenced = Kind.STALL in session.options.profiling_silence
+        self._tracker = ProgressTracker(session)
         self._past: Finding | None = None  # the hangs that have ended
         self._current: Finding | None = None
         self._described = Standing(0.0, 0.0, 0, Activity.OTHER)  # by `_current`
@@ -67,10 +71,10 @@ class Watchdog:
 
     def start(self) -> None:
         self._training_thread, self._stop = threading.get_ident(), SimpleQueue()
-        if Kind.STALL not in self._session.options.profiling_silence:
-            with self._session.faults.guard("the watchdog"):
-                self._thread = threading.Thread(target=self._watch, name="xla-callbacks-watchdog", daemon=True)
-                self._thread.start()
+        self._tracker = ProgressTracker(self._session)
+        with self._session.faults.guard("the watchdog"):
+            self._thread = threading.Thread(target=self._watch, name="xla-callbacks-watchdog", daemon=True)
+            self._thread.start()
 
     def stop(self, *, was_stopped: bool) -> None:
         """A hang is not over if the run was stopped in that very step."""
@@ -87,11 +91,17 @@ class Watchdog:
         ended = sum(cut.spent_on is Phase.TRAIN and cut.ending not in (None, Ending.MICRO_BATCH) for cut in cuts)
         return self._session.position(Phase.TRAIN).trainer_step + ended
 
+    def progress(self) -> RankProgress | None:
+        """Any thread may ask. None while nobody is looking."""
+        thread = self._thread
+        return self._tracker.current(self.trainer_step()) if thread and thread.is_alive() else None
+
     def look(self) -> None:
         session, before = self._session, self._current
         quiet_seconds = min(TICK_SECONDS, session.options.thresholds.stall_seconds / 10)
-        if before is None and session.clock() - session.recorder.last_event < quiet_seconds:
+        if before is None and (quiet := session.clock() - session.recorder.last_event) < quiet_seconds:
             self._executions = None
+            self._tracker.note(self._activity(), quiet, hangs=False, unseen_seconds=TICK_SECONDS)
             return
         standing, limits = self.standing(), session.options.thresholds
         usual = standing.usual_step_seconds or 1e-9  # an infinite factor times 0 would be no limit at all
@@ -100,10 +110,12 @@ class Watchdog:
             self._end(before)
             self._on_change(False)
             before = None
-        if standing.silent_seconds < limit:
-            return
+        is_silent = standing.silent_seconds >= limit
         is_overdue = standing.activity is not Activity.COMPILE and standing.silent_seconds > _PATIENCE * limit
-        hangs = standing.activity in (Activity.INPUT, Activity.STEP) or is_overdue
+        hangs = is_silent and (standing.activity in (Activity.INPUT, Activity.STEP) or is_overdue)
+        self._tracker.note(standing.activity, standing.silent_seconds, hangs=hangs, unseen_seconds=2 * TICK_SECONDS)
+        if not is_silent or self._is_silenced:
+            return
         is_new = before is None or (hangs and not before.is_problem)
         if is_new or (before and standing.silent_seconds > _GROWTH_TO_SAY_AGAIN * self._described.silent_seconds):
             session.stall = self._current = self._describe(standing, hangs=hangs)
@@ -119,21 +131,22 @@ class Watchdog:
             self._progress_at = now
         if not is_compiling:
             silent = min(silent, now - self._progress_at)
-        position = session.position(Phase.TRAIN)
-        if is_compiling:
-            activity = Activity.COMPILE
-        elif recorder.spent_on is not Phase.TRAIN or recorder.is_idle:
-            activity = _PAUSED.get(recorder.spent_on or Pause.OTHER, Activity.OTHER)
-        elif position.steps_since_start + step - position.trainer_step <= START_UP_STEPS:
-            activity = Activity.START_UP
-        else:
-            is_fetching = recorder.fetch_began is not None and recorder.training.due is None
-            activity = Activity.INPUT if is_fetching else Activity.STEP
+        activity = Activity.COMPILE if is_compiling else self._activity()
         if recorder.last_event != last_event:  # a long pause may have ended meanwhile
             silent = 0.0
         training = session.state.ledger.training
         usual = training.steady or training.totals
         return Standing(silent, (usual.seconds - usual.compile) / usual.steps if usual.steps else 0.0, step, activity)
+
+    def _activity(self) -> Activity:
+        """As far as the loop shows it. It asks nothing of the runtime, and so misses a compile."""
+        recorder, position = self._session.recorder, self._session.position(Phase.TRAIN)
+        if recorder.spent_on is not Phase.TRAIN or recorder.is_idle:
+            return _PAUSED.get(recorder.spent_on or Pause.OTHER, Activity.OTHER)
+        left = START_UP_STEPS - position.steps_since_start
+        if left >= 0 and self.trainer_step() - position.trainer_step <= left:
+            return Activity.START_UP
+        return Activity.INPUT if recorder.fetch_began is not None and recorder.training.due is None else Activity.STEP
 
     def _watch(self) -> None:
         stop = self._stop

@@ -5,6 +5,7 @@ import re
 DEFAULT_FOLDER = "_xla_profile"
 SUMMARY = "summary.json"
 PAGE = "report.html"
+HEARTBEAT = "heartbeat.json"
 CAPTURE = "capture.json"
 RANKS = "ranks"
 TRACES = "plugins/profile"
@@ -28,7 +29,7 @@ def windows_file(attempt: int, rank: int, number: int) -> str:
 
 
 def heartbeat_file(attempt: int, rank: int) -> str:
-    return f"{rank_folder(attempt, rank)}/heartbeat.json"
+    return f"{rank_folder(attempt, rank)}/{HEARTBEAT}"
 
 
 def is_windows_file(relative: str) -> bool:

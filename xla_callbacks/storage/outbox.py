@@ -29,6 +29,7 @@ class Outbox:
         self._rank = rank
         self.lock = threading.Lock()
         self.attempt = 1  # provisional until the run folder has answered
+        self.clock_offset: float | None = None  # the run folder's clock less ours, once it has had a heartbeat
         self.files: set[str] = set()  # all that belong in the run folder
         self.unsent: dict[str, UnsentFile] = {}
         self.spool: LocalStore | None = None

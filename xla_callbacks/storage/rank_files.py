@@ -8,15 +8,15 @@ from msgspec.structs import replace
 
 from xla_callbacks.base.secrets import masked_document, masked_summary
 from xla_callbacks.schema.codec import encoded
-from xla_callbacks.schema.names import Phase
-from xla_callbacks.schema.run import DroppedTraces, Heartbeat, Summary, TraceEntry, Window
+from xla_callbacks.schema.live import RankHeartbeat, RankProgress
+from xla_callbacks.schema.names import Phase, Status
+from xla_callbacks.schema.run import DroppedTraces, Summary, TraceEntry, Window
 from xla_callbacks.schema.trace import TraceAnalysis
 from xla_callbacks.storage import layout
 from xla_callbacks.storage.capture import CaptureRequest
 from xla_callbacks.storage.outbox import Outbox
 
 MAX_ANALYSES = 10  # in a summary: the first and the latest
-HEARTBEAT_SECONDS = 30.0
 
 
 class RankFiles:
@@ -29,13 +29,17 @@ class RankFiles:
         self._summary: Summary | None = None  # the latest, and its file's content
         self._summary_content = b""
         self._encoded_windows: dict[int, tuple[Window, Raw]] = {}  # by id, which the window itself keeps taken
-        self._updated = time.monotonic()
         self.awaited: CaptureRequest | None = None  # the request that no trace has answered yet
         self._captured: TraceEntry | None = None  # the answer to the latest request
         # Other threads read these, so they are replaced and never changed. Their paths have attempt number 0.
         self._traces: tuple[TraceEntry, ...] = ()
         self._analyses: dict[str, TraceAnalysis] = {}
         self.dropped: DroppedTraces | None = None
+
+    @property
+    def is_running(self) -> bool:
+        """By its latest summary."""
+        return self._summary is not None and self._summary.status is Status.RUNNING
 
     def traces(self) -> list[TraceEntry]:
         analyses = self._analyses
@@ -82,16 +86,16 @@ class RankFiles:
             or self._encoded(replace(summary, updated_at=last.updated_at)) != self._summary_content
         ):
             self._put_stamped(summary)
+        if not self.is_running:
+            self._outbox.discard(layout.heartbeat_file(self._outbox.attempt, self._rank))
 
     def put_page(self, html: str) -> None:
         if self._main:
             self._outbox.put(layout.PAGE, html.encode(errors="backslashreplace"))
 
-    def put_heartbeat_if_due(self) -> None:
-        if self._summary and time.monotonic() - self._updated >= HEARTBEAT_SECONDS:
-            self._updated = time.monotonic()
-            beat = Heartbeat(updated_at=time.time(), every_seconds=HEARTBEAT_SECONDS)
-            self._outbox.put(layout.heartbeat_file(self._outbox.attempt, self._rank), encoded(beat))
+    def put_heartbeat(self, progress: RankProgress | None, every_seconds: float) -> None:
+        beat = RankHeartbeat(time.time(), every_seconds, self._outbox.clock_offset, progress)
+        self._outbox.put(layout.heartbeat_file(self._outbox.attempt, self._rank), encoded(beat))
 
     def put_again(self) -> None:
         """For a new attempt number, or a new place that lacks them."""
@@ -101,7 +105,7 @@ class RankFiles:
             self._put_stamped(self.stamp(self._summary))
 
     def _put_stamped(self, summary: Summary) -> None:
-        self._summary, self._summary_content, self._updated = summary, self._encoded(summary), time.monotonic()
+        self._summary, self._summary_content = summary, self._encoded(summary)
         self._outbox.put(layout.rank_summary(summary.attempt, self._rank), self._summary_content)
         if self._main:
             self._outbox.put(layout.SUMMARY, self._summary_content)

@@ -1,16 +1,20 @@
 """Finds a run folder, and reads its files into the schema's types. Nothing after this has to check them."""
 
+import contextlib
 import itertools
 import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
 
 from xla_callbacks.base import urls
 from xla_callbacks.base.errors import InputError
 from xla_callbacks.schema import codec
+from xla_callbacks.schema.live import RankHeartbeat
 from xla_callbacks.schema.merged import MergedRun
 from xla_callbacks.schema.names import FORMAT_VERSION
 from xla_callbacks.schema.run import Summary, Window
@@ -18,10 +22,12 @@ from xla_callbacks.storage import layout
 from xla_callbacks.storage.stores import Store, open_store
 
 _BATCH = 32  # files fetched from a bucket at once
+_HEARTBEAT_BATCH = 256  # they are small
 _EARLIER = re.compile(r"(?:(.*)/)?(earlier/attempt-(\d+)(?:_\d+)?)")
 _IN_A_RUN = re.compile(rf"(.+)/{layout.RANK_FILE.pattern}")
 _HEAD_BYTES = 2**20
 _OURS = re.compile(r'"format_version"\s*:|\A\s*{\s*"type"\s*:\s*"run"')
+_AS_WRITTEN = re.compile(rb'{"type": ?"run", ?"format_version": ?%d,' % FORMAT_VERSION)  # how a summary begins
 _CHROME_TRACE = re.compile(r'"traceEvents"\s*:|\A\s*\[\s*{.*?"ph"\s*:', re.DOTALL)
 
 
@@ -52,6 +58,9 @@ class RankFolder:
     rank: int
     summary: str
     records: tuple[str, ...] = ()  # oldest first
+    # As they were when the folder was listed; None if there was no such file.
+    summary_version: str | None = field(default=None, compare=False)
+    heartbeat_version: str | None = field(default=None, compare=False)
 
 
 def is_run_folder(path: str | os.PathLike) -> bool:
@@ -135,25 +144,48 @@ def rank_folders(folder: RunFolder) -> list[RankFolder]:
         return []
     store = folder.store
     try:
-        names = store.files(layout.RANKS)
+        versions = store.versions(layout.RANKS)
     except Exception as error:
         raise InputError(f"cannot list {store.locate()} ({urls.reason(error, store.url)})") from None
     records: dict[tuple[int, int], list[str]] = defaultdict(list)
-    for match in filter(None, map(layout.RANK_FILE.fullmatch, sorted(names))):
+    for match in filter(None, map(layout.RANK_FILE.fullmatch, sorted(versions))):
         records[int(match[1]), int(match[2])] += [match[0]] if match[3] else []
     return [
-        RankFolder(store, attempt, rank, layout.rank_summary(attempt, rank), tuple(files))
+        RankFolder(
+            store,
+            attempt,
+            rank,
+            layout.rank_summary(attempt, rank),
+            tuple(files),
+            summary_version=versions.get(layout.rank_summary(attempt, rank)),
+            heartbeat_version=versions.get(layout.heartbeat_file(attempt, rank)),
+        )
         for (attempt, rank), files in records.items()
         if folder.attempt is None or attempt <= folder.attempt
     ]
 
 
-def read_each(files: Iterable[tuple[Store, str]]) -> Iterator[bytes | Exception]:
+def read_each(files: Iterable[tuple[Store, str]], at_once: int = _BATCH) -> Iterator[bytes | Exception]:
     """In order, and a few at a time, so that a bucket is quick and memory stays small."""
     for store, group in itertools.groupby(files, key=lambda file: file[0]):
         relatives = [relative for _, relative in group]
-        for start in range(0, len(relatives), _BATCH):
-            yield from store.read_many(relatives[start : start + _BATCH])
+        for start in range(0, len(relatives), at_once):
+            yield from store.read_many(relatives[start : start + at_once])
+
+
+def read_heartbeats(folders: Sequence[RankFolder]) -> list[RankHeartbeat | Exception | None]:
+    """For each rank its heartbeat, why that cannot be read, or None if it has written none."""
+    beating = [each for each in folders if each.heartbeat_version is not None]
+    files = ((each.store, layout.heartbeat_file(each.attempt, each.rank)) for each in beating)
+    found = dict(zip(beating, map(_heartbeat, read_each(files, _HEARTBEAT_BATCH)), strict=True))
+    return [found.get(each) for each in folders]
+
+
+def _heartbeat(content: bytes | Exception) -> RankHeartbeat | Exception:
+    try:
+        return content if isinstance(content, Exception) else msgspec.json.decode(content, type=RankHeartbeat)
+    except (ValueError, RecursionError) as error:
+        return error
 
 
 def read_summary(store: Store, relative: str, content: bytes | Exception | None = None) -> Summary:
@@ -168,6 +200,9 @@ def read_summary(store: Store, relative: str, content: bytes | Exception | None 
         raise InputError(f"cannot read {name} ({urls.reason(content, store.url)})")
     if not content.strip():
         raise InputError(f"{name} is empty")
+    if _AS_WRITTEN.match(content) and b'"rank_table"' not in content:
+        with contextlib.suppress(ValueError, RecursionError):  # three times as quick; the slow way names the damage
+            return msgspec.json.decode(content, type=Summary)
     try:
         values = codec.parsed(content)
     except (ValueError, RecursionError):

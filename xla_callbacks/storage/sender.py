@@ -41,7 +41,7 @@ class Sender:
         self.seconds_waited_in_vain = 0.0  # by the script, since the folder last took everything
         self._outbox, self._rank, self._main, self._faults, self._put_again = outbox, rank, main, faults, put_again
         self._requests = RequestPoller(self.folder, on_capture)
-        self._claimed = False
+        self._claimed = self._has_compared_clocks = False
         self._sent: dict[str, int] = {}  # the size of each file of ours in the folder
         self._answer_due: float | None = None  # set while the folder keeps this thread waiting
         self._retry_seconds = self._next_poll = 0.0
@@ -137,6 +137,8 @@ class Sender:
         refusals = [self._remove(relative) for relative in discarded]  # first, since the disk may be full
         for relative in in_sending_order(unsent):
             self._send(relative, unsent[relative])
+            if relative.endswith(layout.HEARTBEAT) and not self._has_compared_clocks:
+                self._compare_clocks(relative)
             with outbox.lock:
                 if outbox.unsent.get(relative) is unsent[relative]:
                     del outbox.unsent[relative]
@@ -145,13 +147,19 @@ class Sender:
         if why := next(filter(None, refusals), None):
             self._faults.warn("old traces", f"cannot remove old traces from {self.folder.locate()} ({why}).")
 
+    def _compare_clocks(self, just_written: str) -> None:
+        """Readers judge by the age of a heartbeat, and a host's clock may be wrong."""
+        self._has_compared_clocks, now = True, time.time()
+        with self._waiting(), contextlib.suppress(Exception):  # not all storage keeps times
+            self._outbox.clock_offset = round(self.folder.modified_at(just_written) - now, 1)
+
     def _remove(self, relative: str) -> str | None:
         """Returns why that failed. A bucket that allows no deletion must still get the other files."""
         try:
             with self._waiting(), contextlib.suppress(FileNotFoundError):
                 self.folder.remove(relative)
         except Exception as error:
-            return urls.reason(error, self.folder.url)
+            return urls.reason(error, self.folder.url) if layout.is_trace(relative) else None  # a heartbeat may stay
         return None
 
     def _send(self, relative: str, file: UnsentFile) -> None:

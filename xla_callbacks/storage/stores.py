@@ -55,6 +55,12 @@ class Store(Protocol):
     def files(self, relative: str) -> list[str]:
         """The relative paths of all files below a folder."""
 
+    def versions(self, relative: str) -> dict[str, str]:
+        """The same files, each with a text that changes when the file does."""
+
+    def modified_at(self, relative: str) -> float:
+        """When a file was written, on the storage's own clock."""
+
     def read(self, relative: str) -> bytes: ...
 
     def head(self, relative: str, size: int) -> bytes:
@@ -108,6 +114,17 @@ class LocalStore:
         top = self.locate(relative)
         walk = os.walk(top)
         return [f"{relative}{at[len(top) :]}/{name}".replace(os.sep, "/") for at, _, names in walk for name in names]
+
+    def versions(self, relative: str) -> dict[str, str]:
+        found = {}
+        for name in self.files(relative):
+            with contextlib.suppress(OSError):  # a draft is gone by now
+                status = os.stat(self.locate(name))
+                found[name] = f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
+        return found
+
+    def modified_at(self, relative: str) -> float:
+        return os.path.getmtime(self.locate(relative))
 
     def read(self, relative: str) -> bytes:
         with open(self.locate(relative), "rb", buffering=0) as file:
@@ -221,8 +238,15 @@ class RemoteStore:
             return []
 
     def files(self, relative: str) -> list[str]:
+        return list(self.versions(relative))
+
+    def versions(self, relative: str) -> dict[str, str]:
         top = self._path(relative)
-        return [relative + path.partition(top)[2] for path in self._ask("find", top)]
+        found = self._ask("find", top, detail=True)  # each client has its own keys for a tag or a time
+        return {relative + path.partition(top)[2]: str(details) for path, details in found.items()}
+
+    def modified_at(self, relative: str) -> float:
+        return self._ask("modified", self._path(relative)).timestamp()
 
     def read(self, relative: str) -> bytes:
         return self._ask("cat_file", self._path(relative))

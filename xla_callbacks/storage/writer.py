@@ -14,11 +14,13 @@ from collections.abc import Callable
 from functools import partial
 
 from xla_callbacks.base.faults import Faults
+from xla_callbacks.schema.live import RankProgress
 from xla_callbacks.schema.names import Phase
 from xla_callbacks.schema.run import Summary, TraceEntry, Window
 from xla_callbacks.schema.trace import TraceAnalysis
 from xla_callbacks.storage import capture, layout
 from xla_callbacks.storage.capture import CaptureRequest
+from xla_callbacks.storage.heartbeat import HeartbeatSchedule
 from xla_callbacks.storage.outbox import Outbox
 from xla_callbacks.storage.rank_files import RankFiles
 from xla_callbacks.storage.sender import SLOWEST_BYTES_PER_SECOND, Sender
@@ -56,6 +58,7 @@ class RunWriter:
         summarise: Callable[[], Summary],
         on_capture: Callable[[CaptureRequest], None],
         traces_kept: int,
+        progress: Callable[[], RankProgress | None] = lambda: None,
     ) -> None:
         self._faults, self._summarise, self._on_capture, self._traces_kept = faults, summarise, on_capture, traces_kept
         self._outbox = Outbox(rank)
@@ -69,6 +72,7 @@ class RunWriter:
             put_again=self._files.put_again,
             on_capture=self._pass_on,
         )
+        self._progress, self._heartbeats = progress, HeartbeatSchedule(main=main, is_local=self._sender.is_local)
         self._worker = Worker("writer", self._round, faults)
         self._windows: deque[Window] = deque(maxlen=MAX_WAITING_WINDOWS)
         self._puts: deque[Callable[[], None]] = deque()
@@ -205,6 +209,9 @@ class RunWriter:
         if now < self._due and not is_last:
             return self._due - now
         is_urgent, self._due = self._due == 0.0, now + interval
+        progress, heartbeats = self._current_progress(), self._heartbeats
+        if heartbeats.is_summary_behind(progress, now):
+            self._stale = True
         # Taken before the windows, so that the records on disk never lag behind the summary.
         summary = self._fresh_summary()
         self._notice_silence(now)
@@ -216,7 +223,9 @@ class RunWriter:
             if summary is not None:
                 with self._faults.guard("the summary"):
                     self._files.put_summary(summary)
-            self._files.put_heartbeat_if_due()
+                heartbeats.note_summary(progress, now)
+            if self._files.is_running and not is_last and heartbeats.take_turn(progress, outbox.clock_offset, now):
+                self._files.put_heartbeat(progress, heartbeats.every_seconds)
             sender.keep_local_copy()
         if is_last:
             sender.worker.stop()
@@ -226,6 +235,11 @@ class RunWriter:
             sender.worker.wake()
         self._tell_of_drops()
         return interval
+
+    def _current_progress(self) -> RankProgress | None:
+        with self._faults.guard("the heartbeat"):
+            return self._progress()
+        return None
 
     def _fresh_summary(self) -> Summary | None:
         if self._stale:

@@ -19,7 +19,7 @@ from xla_callbacks.schema.findings import Finding
 from xla_callbacks.schema.names import Kind, Severity
 from xla_callbacks.schema.run import DroppedTraces, Summary, Throughput
 from xla_callbacks.schema.trace import TraceAnalysis
-from xla_callbacks.storage import capture, layout, rank_files
+from xla_callbacks.storage import capture, heartbeat, layout
 from xla_callbacks.storage.capture import CaptureRequest
 from xla_callbacks.storage.stores import open_store
 
@@ -40,6 +40,7 @@ def test_a_run_leaves_the_documented_files_and_no_thread(start, tmp_path):
     before = set(threading.enumerate())
     job = start(tmp_path, host="../pod a.b").train(2).trace()
     job.writer.add_page("<p>é\ud800</p>")
+    eventually((tmp_path / layout.heartbeat_file(1, 0)).exists)
     job.finish()
     assert sorted(str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_file()) == [
         "plugins/profile/attempt-001_steps-11-13/pod-a-b_rank-00000.xplane.pb",
@@ -140,17 +141,24 @@ def test_the_trace_that_capture_asked_for_and_an_evaluations_are_kept(start, tmp
 
 
 def test_an_idle_run_writes_only_a_heartbeat(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(heartbeat, "MAIN_LOCAL_SECONDS", 0.05)
     job = start(tmp_path, summarise=lambda: replace(job.summary(), updated_at=time.time()))
     job.train().saved()
-    before = read(tmp_path / "summary.json")
-    heartbeat = tmp_path / layout.heartbeat_file(1, 0)
-    assert not heartbeat.exists()
-    monkeypatch.setattr(rank_files, "HEARTBEAT_SECONDS", 0.05)
+    before, beats = read(tmp_path / "summary.json"), tmp_path / layout.heartbeat_file(1, 0)
     job.writer.changed(urgent=True)
-    eventually(heartbeat.exists)
-    first = read(heartbeat)
-    eventually(lambda: read(heartbeat)["updated_at"] > first["updated_at"] > before["updated_at"])
+    eventually(beats.exists)
+    first = read(beats)
+    eventually(lambda: read(beats)["updated_at"] > max(first["updated_at"], before["updated_at"]))
     assert (read(tmp_path / "summary.json"), first["every_seconds"]) == (before, 0.05)
+
+
+def test_a_heartbeat_says_how_far_the_clock_of_its_host_is_from_that_of_the_storage(start, tmp_path, monkeypatch):
+    real = time.time
+    monkeypatch.setattr(time, "time", lambda: real() - 3600)
+    start(tmp_path).train().saved()
+    beats = tmp_path / layout.heartbeat_file(1, 0)
+    eventually(lambda: beats.exists() and read(beats)["clock_offset_seconds"])
+    assert read(beats)["clock_offset_seconds"] == pytest.approx(3600, abs=5)
 
 
 def test_a_closed_run_goes_on_with_the_same_attempt(start, tmp_path):
