@@ -15,6 +15,7 @@ NAMES = (
     "start_up",
     "trace_reading",
     "merge_ranks",
+    "watch_refresh",
 )
 
 if unknown := [name for name in sys.argv[1:] if not importlib.util.find_spec(f"benchmarks.{name}")]:

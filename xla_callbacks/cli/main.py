@@ -17,6 +17,7 @@ from xla_callbacks.base.text import plain
 PROGRAM = "xla-callbacks"
 COMMANDS = {
     "run": "run a training script with profiling on, without editing it",
+    "watch": "show what a running job is doing, live",
     "report": "say how fast a run or a trace is, why, and what to change",
     "compare": "say what changed between two runs",
     "check": "fail, for CI, if a run has findings or is over a budget",

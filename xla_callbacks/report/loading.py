@@ -41,7 +41,7 @@ def analyse(paths: Sequence[str], run: Summary | None = None) -> TraceAnalysis:
 
 def load(paths: Sequence[str], *, or_logs: bool = False) -> tuple[MergedRun | TraceAnalysis, str]:
     """The document, and where it lies in words that hold no credentials. Of several logs, the first with an error."""
-    found = {path: path if is_run_folder(path) else _only_run_below(path) for path in paths}
+    found = {path: run_at(path) for path in paths}
     runs = [run for run in found.values() if run]
     if not runs:
         try:
@@ -62,9 +62,14 @@ def load(paths: Sequence[str], *, or_logs: bool = False) -> tuple[MergedRun | Tr
     return with_trace_findings(with_analyses(load_run(runs), stores=stores)), stores[0].locate()
 
 
+def run_at(path: str) -> str | None:
+    """`path` if it is a run folder, or else the only one below it."""
+    return path if is_run_folder(path) else _only_run_below(path)
+
+
 def are_traces(paths: Sequence[str]) -> bool:
     """Whether none of them is a run folder or holds one."""
-    return not any(is_run_folder(path) or _only_run_below(path) for path in paths)
+    return not any(map(run_at, paths))
 
 
 def load_as_run(paths: Sequence[str]) -> MergedRun:

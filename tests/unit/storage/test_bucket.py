@@ -5,6 +5,7 @@ import http.server
 import os
 import socket
 import threading
+import time
 import uuid
 from pathlib import Path
 
@@ -13,9 +14,11 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 from tests.unit.storage.waiting import eventually
+from tests.unit.watch.folders import Viewer
 from xla_callbacks.base.errors import InputError
 from xla_callbacks.cli import capture as command
 from xla_callbacks.merge.run import load_run
+from xla_callbacks.schema.live import LivePhase, RankProgress
 from xla_callbacks.storage import writer
 from xla_callbacks.storage.reader import is_run_folder
 from xla_callbacks.storage.stores import open_store
@@ -164,3 +167,17 @@ def test_capture_through_a_bucket(url, start, capsys):
     job.train().saved()
     assert command.run(argparse.Namespace(folder=url, steps=2, timeout=30)) == 0
     assert capsys.readouterr().out == f"{url}/plugins/profile/attempt-001_steps-11-12/host-0_rank-00000.xplane.pb\n"
+
+
+def test_a_job_in_a_bucket_is_watched_through_an_outage(url, start, server):
+    at = RankProgress(phase=LivePhase.COMPILING, phase_seconds=70.0)
+    jobs = [start(url, rank, 2, progress=lambda: at).train(3).saved() for rank in (0, 1)]
+    viewer = Viewer(url, time.time())
+    assert "Status running updated" in viewer.look() and "Phase compiling for 1 min" in viewer.look()
+    assert jobs[0].writer._outbox.clock_offset == pytest.approx(0, abs=10)
+    for job in jobs:
+        job.train().finish()
+    server.stop()
+    assert "This screen is 1 s old" in viewer.look(after=1)
+    server.start()
+    assert "Status finished" in viewer.look() and "Step 40" in viewer.look()

@@ -1,0 +1,142 @@
+"""What the screen says, and that it fits."""
+
+import os
+import random
+import select
+import signal
+import subprocess
+import sys
+import termios
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.unit import documents
+from tests.unit.watch.folders import NOW, Viewer, beat, running
+from xla_callbacks.cli.main import main
+from xla_callbacks.report.screen import Screen
+
+STORED = Path(__file__).parents[2] / "stored"
+PLAN = {"total_steps": 1040, "remaining_steps": 1000, "seconds_to_finish": 200.0, "training_seconds_to_finish": 90.0}
+
+
+@pytest.fixture
+def pod(tmp_path):
+    """Rank 2 has a slow loader."""
+    waiting, loading = documents.HEALTHY | {"device_wait": 0.18}, documents.HEALTHY | {"input": 0.102}
+    findings = [
+        documents.finding(message="a read \x1b[2J in 学习.py"),
+        documents.finding("recompilation", stopped_step=9),
+        documents.finding("padding_waste", "info"),
+    ]
+    for rank in range(4):
+        records = documents.windows(copies=4, parts=loading if rank == 2 else waiting)
+        own = {"rank": rank, "world_size": 4, "status": "running", "projection": PLAN, "findings": findings}
+        documents.write_rank(tmp_path, documents.summary(records, **own))
+        beat(tmp_path, NOW - 1, rank=rank, step=440, total_steps=1040)
+    return tmp_path
+
+
+def test_the_screen_answers_every_question(pod):
+    shown = Viewer(pod).look()
+    for expected in (
+        "Status running updated 1 s ago",
+        "Phase training for 1 min 41 s",
+        "Step 440 of 1,040",
+        "Time left about 2 min ",
+        "Rate 160 samples/s 20,480 tokens/s in steps 11-40 ████",
+        "One step 200 ms 90% waiting for the device 180 ms",
+        "Memory 1 GiB of 16 GiB",
+        "Slowest rank 2 on host-0 holds up the others by 100 ms a step",
+        "Findings 2 open straggler, host_sync",
+        "fix: mend it",
+    ):
+        assert expected in shown
+    assert "\x1b" not in shown and "recompilation" not in shown and "padding_waste" not in shown
+
+
+def test_a_stall_on_any_rank_is_the_phase_and_a_rank_that_does_otherwise_is_named(pod):
+    beat(pod, NOW, rank=0, phase="saving")
+    for rank in (1, 2, 3):
+        beat(pod, NOW, rank=rank, phase="stalled", stalled_in="step", phase_seconds=65.0)
+    assert "Phase stalled for 1 min 5 s, in the middle of a step, on rank 1; rank 0: saving" in Viewer(pod).look()
+
+
+def test_a_dead_job_has_no_time_left(pod):
+    shown = Viewer(pod, NOW + 1000).look()
+    assert "Last phase training for 1 min 40 s" in shown and "Time left" not in shown
+
+
+def test_a_runtime_without_graphs_builds_none(tmp_path):
+    beat(running(tmp_path, runtime="torch"), NOW)
+    shown = Viewer(tmp_path).look()
+    assert "17% running Python" in shown and "the graph" not in shown
+
+
+def test_a_check_before_training_does_not_make_a_run_an_evaluation(tmp_path):
+    checked = documents.summary(
+        [], status="running", evaluation={"batches": 2, "seconds": 9.0, "samples_per_second": 1.0}
+    )
+    beat(documents.write_folder(tmp_path, [checked]), NOW, phase="compiling", step=0, total_steps=500)
+    shown = Viewer(tmp_path).look()
+    assert "Step 0 of 500" in shown and "Time left n/a known after warm-up Rate n/a no step" in shown
+
+
+def test_it_fits_any_terminal_and_begins_with_what_matters(pod):
+    viewer, chance = Viewer(pod), random.Random(0)
+    viewer.look()
+    for width, height in [(1, 1), (80, 23), *((chance.randint(1, 120), chance.randint(1, 40)) for _ in range(60))]:
+        rows = viewer.watcher.lines(Screen(width), height)
+        text = "\n".join(row.plain for row in rows)
+        assert len(rows) <= height and all(len(row.plain.rstrip()) <= width for row in rows)
+        assert width < 30 or height < 4 or all(word in text for word in ("running", "training", "440", "2 open"))
+        assert width < 80 or height < 23 or "fix: check that rank's data" in text
+
+
+@pytest.mark.parametrize("run", ["format-1", *sorted(f"real/{path.name}" for path in (STORED / "real").iterdir())])
+def test_output_that_is_no_terminal_gets_one_screen_of_any_stored_run(run, capsys):
+    assert main(["watch", str(STORED / run)]) == 0
+    printed = capsys.readouterr().out
+    status = {"real/killed": "probably killed", "real/out-of-memory": "failed"}.get(run, "finished")
+    assert printed.count("Status") == 1 and status in printed and "samples/s" in printed
+
+
+def test_once_refuses_a_folder_that_does_not_exist(tmp_path, capsys):
+    assert main(["watch", str(tmp_path / "typo"), "--once"]) == 2
+    assert "typo does not exist" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("leave", [b"q", b"\x03", signal.SIGTERM])
+def test_a_terminal_is_kept_current_and_given_back(tmp_path, leave):
+    def wait_for(text):
+        nonlocal seen
+        deadline = time.monotonic() + 60
+        while text not in seen:
+            assert time.monotonic() < deadline, seen
+            seen += os.read(ours, 2**16) if select.select([ours], [], [], 0.1)[0] else b""
+
+    (ours, theirs), seen = os.openpty(), b""
+    modes = termios.tcgetattr(theirs)
+    code = (
+        "import fcntl, sys, termios; from xla_callbacks.cli import main, watch; fcntl.ioctl(0, termios.TIOCSCTTY);"
+        "watch.LOCAL_SECONDS = watch._DRAW_SECONDS = 0.02; sys.exit(main.main(sys.argv[1:]))"
+    )
+    process = subprocess.Popen(
+        [sys.executable, "-c", code, "watch", str(tmp_path / "run")],
+        **dict.fromkeys(("stdin", "stdout", "stderr"), theirs),
+        env=os.environ | {"TERM": "xterm"},
+        start_new_session=True,
+    )
+    try:
+        wait_for(b"Waiting for a run")
+        beat(running(tmp_path / "run"), time.time(), phase="compiling")
+        wait_for(b"compiling")
+        os.write(ours, leave) if isinstance(leave, bytes) else process.send_signal(leave)
+        wait_for(b"Full report")
+        assert process.wait(60) == 0
+        assert b"compiling" in seen.partition(b"\x1b[?25h\x1b[?1049l")[2] and termios.tcgetattr(theirs) == modes
+    finally:
+        process.kill()
+        os.close(ours)
+        os.close(theirs)
