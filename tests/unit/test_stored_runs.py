@@ -17,6 +17,7 @@ from xla_callbacks.schema.names import FORMAT_VERSION
 STORED = Path(__file__).parents[1] / "stored"
 FORMAT_1 = str(STORED / "format-1")
 RUNS = ["format-1", *sorted(f"real/{path.name}" for path in (STORED / "real").iterdir())]
+LONG_AFTER = 1_900_000_000.0  # a report tells a killed run by its age
 BUDGETS = "--max-compiles 0 --max-reads-per-step 0 --max-fallbacks 0 --min-samples-per-second 50"
 
 
@@ -62,6 +63,7 @@ def test_every_command_takes_format_1(printed, tmp_path):
 def output(capsys, monkeypatch):
     """The status and output of a command that is run in tests/stored, wherever that lies."""
     monkeypatch.chdir(STORED)
+    monkeypatch.setattr("time.time", lambda: LONG_AFTER)
     monkeypatch.delenv("FORCE_COLOR", raising=False)
 
     def run(command):

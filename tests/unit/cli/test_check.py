@@ -127,7 +127,7 @@ def test_a_failed_run_does_not_pass(check):
     assert status == 1 and "FAILED    the run failed (KeyError) at step 41" in text
 
 
-@pytest.mark.parametrize(("status", "said"), [("running", "has not finished"), ("terminated", "SIGTERM")])
+@pytest.mark.parametrize(("status", "said"), [("running", "probably killed"), ("terminated", "SIGTERM")])
 def test_an_unfinished_run_says_so(check, status, said):
     assert said in check(summary(status=status))[1]
 

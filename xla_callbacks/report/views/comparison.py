@@ -144,7 +144,8 @@ def _windows(change: RateChange) -> Table | None:
         for name, each in sides
     ]
     note = (
-        f"Rates are in {_unit(change, sides[0][1].unit)}/s. The spread is their standard deviation over their mean. "
+        f"Rates are in {_unit(change, sides[0][1].unit)}/s. The spread is their standard deviation over their mean; "
+        "the verdict adds the two in quadrature. "
         f"{_BUSY}, which no spread shows: repeat both runs before you rely on a difference."
     )
     return Table("", ["", "Windows", "Slowest", "Median", "Fastest", "Spread"], rows, note=note)

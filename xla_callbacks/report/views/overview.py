@@ -17,6 +17,7 @@ from xla_callbacks.report.figures import (
     why_absent,
     why_unjudged,
 )
+from xla_callbacks.report.liveness import unfinished
 from xla_callbacks.report.views.findings import verdict_on
 from xla_callbacks.report.views.trace import verdict_from_traces
 from xla_callbacks.report.views.words import joined, sentence, viewer_command
@@ -32,7 +33,6 @@ _FLOPS_SOURCES: dict[FlopsSource | None, str] = {
     FlopsSource.TRACE: "from the FLOPs in the run's trace",
 }
 _ENDINGS = {
-    Status.RUNNING: "has not finished: it is still going, or was killed",
     Status.INTERRUPTED: "was interrupted by Ctrl-C",
     Status.TERMINATED: "was ended by SIGTERM",
 }
@@ -92,6 +92,8 @@ def verdict(run: MergedRun) -> Verdict:
 def notices(run: MergedRun) -> list[str]:
     """What a reader must know before trusting the figures. A failure is the verdict, so it is not said again."""
     ended = [f"The run {_ENDINGS[run.status]}."] if run.status in _ENDINGS else []
+    if run.status is Status.RUNNING:
+        ended = [unfinished(run)]
     unjudged = [sentence(reason)] if (reason := why_unjudged(run)) else []
     return [*unjudged, *ended, *run.notes, *run.faults.values()]
 
