@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from xla_callbacks.cli.main import main
+from xla_callbacks.merge.gather import RankReader
 from xla_callbacks.schema.names import FORMAT_VERSION
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -63,7 +64,7 @@ def test_every_command_takes_format_1(printed, tmp_path):
 def output(capsys, monkeypatch):
     """The status and output of a command that is run in tests/stored, wherever that lies."""
     monkeypatch.chdir(STORED)
-    monkeypatch.setattr("time.time", lambda: LONG_AFTER)
+    monkeypatch.setattr(RankReader.__init__, "__defaults__", (lambda: LONG_AFTER,))  # its clock
     monkeypatch.delenv("FORCE_COLOR", raising=False)
 
     def run(command):
