@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 UV_VERSION := 0.13.15
+TORCH_TPU_VERSION := 0.2.0
 
-.PHONY: demo test test-slow test-unit test-oldest lint benchmarks tutorial install-check docs lock
+.PHONY: demo test test-slow test-torch test-unit test-kaggle test-oldest lint benchmarks tutorial install-check docs lock
 
 demo: $(VENV)/installed
 	@echo "A healthy run:"
@@ -13,13 +14,19 @@ demo: $(VENV)/installed
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile tests/unit
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile --ignore tests/unit --ignore tests/slow
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile --ignore tests/unit --ignore tests/slow --ignore tests/torch_runtime
 
 test-slow: $(VENV)/installed
 	$(BIN)/python -m pytest -q -n 2 tests/slow
 
+test-torch: .venv-torch/installed .venv-torch/wheels
+	.venv-torch/bin/python -m pytest -q -n 2 --dist loadfile tests/torch_runtime
+
 test-unit: $(VENV)/installed
 	$(BIN)/python -m pytest -q tests/unit
+
+test-kaggle: .venv-kaggle/installed
+	.venv-kaggle/bin/python -m pytest -q -n 2 --dist loadfile tests/xla
 
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/python -m pytest -q -n 2 --dist loadfile tests/xla
@@ -45,6 +52,8 @@ COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --universal -
 lock: $(VENV)/installed
 	$(COMPILE) pyproject.toml --all-extras --group dev -o requirements/dev.txt
 	$(COMPILE) requirements/oldest.in -o requirements/oldest.txt
+	$(COMPILE) pyproject.toml requirements/torch.in -o requirements/torch.txt
+	$(COMPILE) pyproject.toml requirements/kaggle.in -o requirements/kaggle.txt
 
 # $(1) is the environment, and $(2) its pinned versions.
 define install
@@ -61,5 +70,13 @@ $(VENV)/installed: requirements/dev.txt pyproject.toml
 .venv-oldest/installed: requirements/oldest.txt pyproject.toml
 	$(call install,.venv-oldest,requirements/oldest.txt)
 
+.venv-kaggle/installed: requirements/kaggle.txt pyproject.toml
+	$(call install,.venv-kaggle,requirements/kaggle.txt)
+
 .venv-torch/installed: requirements/torch.txt pyproject.toml
 	$(call install,.venv-torch,requirements/torch.txt)
+
+# TorchTPU cannot run without a TPU, so its wheel is only read.
+.venv-torch/wheels: | .venv-torch/installed
+	.venv-torch/bin/python -m pip download --quiet --no-deps --only-binary :all: --python-version 3.11 \
+		--platform manylinux_2_31_x86_64 --dest $@ torch-tpu==$(TORCH_TPU_VERSION)

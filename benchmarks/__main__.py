@@ -9,6 +9,7 @@ NAMES = (
     "accuracy",
     "predictions",
     "step_cost",
+    "torch_step_cost",
     "trainer_cost",
     "trace_pause",
     "long_run",

@@ -14,6 +14,7 @@ from xla_callbacks.schema.names import Pause, Phase, Trainer
 from xla_callbacks.session.context import Context, Logger, device_of
 from xla_callbacks.session.lifecycle import LiveRun
 from xla_callbacks.session.profiler import Profiler
+from xla_callbacks.session.speed_settings import model_settings
 
 __all__ = ["XLAProfiler"]
 
@@ -48,6 +49,8 @@ class XLAProfiler(Profiler):
             settings={
                 "accumulation": accelerator.gradient_accumulation_steps,
                 "precision": accelerator.mixed_precision,
+                **model_settings(accelerator._models, accelerator._optimizers),
+                **own.settings,
             },
         )
 

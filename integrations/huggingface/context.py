@@ -37,7 +37,7 @@ def context_of(trainer: Any, loggers: list[Logger]) -> Context:
     settings |= {name: getattr(args, name) for name in _OPTIONAL_SETTINGS if hasattr(args, name)}
     if args.auto_find_batch_size:
         settings["per_device_train_batch_size"] = trainer._train_batch_size
-    settings |= model_settings(trainer.model, [trainer.optimizer]) | collator_settings(trainer.data_collator)
+    settings |= model_settings([trainer.model], [trainer.optimizer]) | collator_settings(trainer.data_collator)
     del settings["collator.pad_to_multiple_of"]  # `_padding_settings` has it
     if not trainer.is_in_train:  # training notes that of its own loader
         settings["num_workers"] = args.dataloader_num_workers

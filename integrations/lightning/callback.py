@@ -209,7 +209,9 @@ class XLAProfiler(FrontEnd, *_callback_classes()):  # type: ignore[misc]
     def _watch_fetches(self, patches: Patches, owner: Any, before: str, after: str) -> None:
         found = patches.wrap(owner, before, self._before_fetch) and patches.wrap(owner, after, self._after_fetch)
         if not found and self._run is not None:
-            message = f"this Lightning has no {before}, so time in the loader counts as tracing. Training goes on."
+            message = (
+                f"this Lightning has no {before}, so time in the loader counts as part of the step. Training goes on."
+            )
             self._run.faults.warn("timing the loader", message)
 
     def _before_fetch(self, own: Callable[[], None]) -> None:

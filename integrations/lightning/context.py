@@ -30,7 +30,7 @@ def context_of(trainer: Any) -> Context:
             "strategy": type(trainer.strategy).__name__,
             "log_every_n_steps": trainer.log_every_n_steps,
             "gradient_clip_val": trainer.gradient_clip_val,
-            **model_settings(trainer.lightning_module, trainer.optimizers),
+            **model_settings([trainer.lightning_module], trainer.optimizers),
             **_collator_settings(trainer),
             **environment_settings(),
         },

@@ -29,7 +29,7 @@ class Device(Runtime):
 
     def __init__(self, queue_length=32):
         self.now = self.cpu = self.free_at = 0.0
-        self.can_observe = ~Observable.LINES
+        self.can_observe = ~(Observable.LINES | Observable.BLOCKING_READS)
         self._queue_length = queue_length
         self._counters = Counters()
         self._ops, self._closures, self._finishes = {}, [], []
@@ -149,9 +149,10 @@ class Job:
         workers=None,
         placement=Placement(),  # noqa: B008
         eager_reviews=True,
+        device=None,
         **options,
     ):
-        self.device = device = Device(queue_length)
+        self.device = device = device or Device(queue_length)
         options = {"throughput_window_steps": window, "throughput_warmup_steps": warmup, "profiling_steps": 0} | options
         context = Context(
             Trainer(trainer),

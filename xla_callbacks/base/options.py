@@ -45,6 +45,11 @@ class Options:
         "the run folder: a local path or an fsspec URL",
         unset="_xla_profile in the trainer's log or output folder",
     )
+    profiling_runtime: str = _option(
+        "auto",
+        values.one_of("auto", "xla", "torch"),
+        "what to observe: xla (torch_xla), torch (TorchTPU, a GPU or the CPU), or auto for the model's device",
+    )
     profiling_silence: Sequence[str] = _option(
         (), values.silenced, "finding kinds and sites to leave out, such as host_bound,train.py:42", unset="none"
     )

@@ -52,6 +52,15 @@ def truth(value: Any) -> bool:
         raise ValueError("true or false") from None
 
 
+def one_of(*words: str) -> Callable[[Any], str]:
+    def read(value: Any) -> str:
+        if not isinstance(value, str) or (word := value.strip().lower()) not in words:
+            raise ValueError(f"{', '.join(words[:-1])} or {words[-1]}")
+        return word
+
+    return read
+
+
 def location(value: Any) -> str:
     path = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(path, str) or not path.strip() or "\0" in path:

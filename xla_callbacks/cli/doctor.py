@@ -37,10 +37,11 @@ def run(args: argparse.Namespace) -> int:
 
 def _on_the_device() -> Iterator[Check]:
     from xla_callbacks.machine.device_test import examine_device
+    from xla_callbacks.machine.examine import runtime_here
     from xla_callbacks.merge.run import load_run
 
     folder, is_broken = Path(tempfile.mkdtemp(prefix="xla-callbacks-doctor-")), False
-    for check in examine_device(folder, lambda path: load_run([path])):
+    for check in examine_device(folder, lambda path: load_run([path]), runtime_here(os.environ)):
         is_broken |= check.status == "broken"
         yield check
     if is_broken:

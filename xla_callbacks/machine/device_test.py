@@ -18,10 +18,13 @@ from xla_callbacks.machine.check import Check
 from xla_callbacks.measure.chips import peak_flops_per_device
 from xla_callbacks.schema.codec import checked, parsed
 from xla_callbacks.schema.merged import MergedRun
-from xla_callbacks.schema.names import FigureName, Kind
+from xla_callbacks.schema.names import FigureName, Kind, RuntimeName
 
 STEPS, BATCH_SIZE, TRACED, FACTS = 40, 256, [7, 8, 9], "facts.json"
-_SCRIPT = Path(__file__).parents[1] / "integrations" / "_device_test.py"
+_SCRIPTS = {
+    runtime: Path(__file__).parents[1] / "integrations" / name
+    for runtime, name in ((RuntimeName.XLA, "_device_test.py"), (RuntimeName.TORCH, "_torch_device_test.py"))
+}
 _TIMEOUT_SECONDS = 120  # for each run
 _FIRST = "one device"
 _RATE_TOLERANCE = 0.03  # the runs are short
@@ -42,12 +45,14 @@ class _RunHung(_RunFailed):
     """One of the runs did not end."""
 
 
-def examine_device(folder: Path, load_run: Callable[[str], MergedRun]) -> Iterator[Check]:
+def examine_device(
+    folder: Path, load_run: Callable[[str], MergedRun], runtime: RuntimeName = RuntimeName.XLA
+) -> Iterator[Check]:
     """Each run is a process of its own, and leaves its run folder in `folder`."""
 
     def train(scenario: str) -> Path:
         (own := folder / scenario).mkdir()
-        _train(scenario, own)
+        _train(scenario, own, runtime)
         return own
 
     def run(scenario: str) -> MergedRun:
@@ -59,9 +64,10 @@ def examine_device(folder: Path, load_run: Callable[[str], MergedRun]) -> Iterat
     judges: dict[str, Callable[[], Iterator[Check]]] = {
         _FIRST: lambda: _one_device(run("healthy"), facts(folder / "healthy"), facts(train("bare"))),
         "diagnosis": lambda: _diagnosis(run("faulty")),
-        "all devices": lambda: _all_devices(run("all_devices")),
-        "SPMD": lambda: _measures("SPMD, ", run("spmd"), facts(folder / "spmd")),
     }
+    if runtime is RuntimeName.XLA:
+        judges["all devices"] = lambda: _all_devices(run("all_devices"))
+        judges["SPMD"] = lambda: _measures("SPMD, ", run("spmd"), facts(folder / "spmd"))
     for topic, judge in judges.items():
         try:
             yield from judge()
@@ -71,9 +77,9 @@ def examine_device(folder: Path, load_run: Callable[[str], MergedRun]) -> Iterat
                 return
 
 
-def _train(scenario: str, folder: Path) -> None:
+def _train(scenario: str, folder: Path, runtime: RuntimeName = RuntimeName.XLA) -> None:
     # A copy, since a finding's line is never one of an installed package.
-    script, log = shutil.copy(_SCRIPT, folder / "train.py"), folder / "output.txt"
+    script, log = shutil.copy(_SCRIPTS[runtime], folder / "train.py"), folder / "output.txt"
     command = [sys.executable, script, scenario, folder]
     with log.open("w") as output:
         # In a process group of its own, since a run may start a worker for each chip.
@@ -101,7 +107,10 @@ def _one_device(run: MergedRun, facts: BareFacts, bare: BareFacts) -> Iterator[C
     kind, memory = run.topology.device_kind, run.memory
     on_cpu, peak = (kind or "cpu").lower() == "cpu", peak_flops_per_device(kind)
     yield Check("ok", "versions", ", ".join(f"{name} {version}" for name, version in run.versions.items()))
-    yield _judged(peak or on_cpu, "chip", f"{kind}, with {f'{peak / 1e12:g} TFLOP/s' if peak else 'no known peak'}")
+    needs_a_peak = "tpu" in (kind or "").lower()
+    yield _judged(
+        peak or not needs_a_peak, "chip", f"{kind}, with {f'{peak / 1e12:g} TFLOP/s' if peak else 'no known peak'}"
+    )
     same = facts.outcome == bare.outcome
     message = "weights and counts are a bare run's" if same else f"{bare.outcome} != {facts.outcome}"
     yield _judged(same, "same run", message)
@@ -116,7 +125,8 @@ def _measures(prefix: str, run: MergedRun, facts: BareFacts) -> Iterator[Check]:
     yield _judged(is_close, f"{prefix}rate", f"{number(ours)} samples/s, and {number(stopwatch)} by a stopwatch")
     time = run.steady_time or run.time
     busy, why_not = time.device_busy_seconds, run.absent.get(FigureName.DEVICE_BUSY_SECONDS, "idle")
-    yield _judged(busy, f"{prefix}device time", f"busy for {percent(busy / time.seconds)}" if busy else why_not)
+    if run.runtime is RuntimeName.XLA:
+        yield _judged(busy, f"{prefix}device time", f"busy for {percent(busy / time.seconds)}" if busy else why_not)
     yield from _trace_and_faults(prefix, run)
 
 
@@ -128,16 +138,27 @@ def _trace_and_faults(prefix: str, run: MergedRun) -> Iterator[Check]:
         working = [step.step for step in analysis.steps if step.device_busy_seconds]
         devices = ", ".join(device.name for device in analysis.devices) or "no device"
         message = f"steps {analysis.traced_steps}, with work of steps {working} on {devices}"
+        if _is_on_the_host(run):
+            working, message = analysis.traced_steps, f"steps {analysis.traced_steps}"
         yield _judged(analysis.traced_steps == working == TRACED, f"{prefix}trace", message)
     yield from (Check("broken", f"{prefix}{part}", message) for part, message in run.faults.items())
 
 
 def _diagnosis(run: MergedRun) -> Iterator[Check]:
     lines = {each.kind: each.sites[0].source for each in reversed(run.findings) if each.sites}
-    found = {each.kind for each in run.findings if each.is_problem}
-    for kind, line in ((Kind.HOST_SYNC, "loss.item()"), (Kind.CPU_FALLBACK, "torch.histc(batch)")):
+    found = {each.kind for each in run.findings if each.is_problem or run.runtime is RuntimeName.TORCH}
+    planted = {} if _is_on_the_host(run) else {Kind.HOST_SYNC: "loss.item()"}
+    if run.runtime is RuntimeName.XLA:
+        planted[Kind.CPU_FALLBACK] = "torch.histc(batch)"
+    else:
+        planted[Kind.RECOMPILATION] = "return x * len(name)"
+    for kind, line in planted.items():
         message = f"found at {lines.get(kind) or 'no line'}" if kind in found else "not found"
         yield _judged(kind in found and lines.get(kind) == line, f"diagnosis, {kind}", message)
+
+
+def _is_on_the_host(run: MergedRun) -> bool:
+    return run.runtime is RuntimeName.TORCH and run.topology.device_kind == "cpu"
 
 
 def _all_devices(run: MergedRun) -> Iterator[Check]:

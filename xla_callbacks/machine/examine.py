@@ -8,28 +8,42 @@ from xla_callbacks.base.errors import OptionError
 from xla_callbacks.base.options import ENV_PREFIX, VARIABLES, resolve
 from xla_callbacks.diagnosis import environment
 from xla_callbacks.diagnosis.advice.catalogue import worded
-from xla_callbacks.machine import device, folders, packages, viewer
+from xla_callbacks.machine import device, folders, native, packages, viewer
 from xla_callbacks.machine.check import Check
 from xla_callbacks.runtime import chip
 from xla_callbacks.schema.findings import Finding
-from xla_callbacks.schema.names import Trainer
+from xla_callbacks.schema.names import RuntimeName, Trainer
 
 
 def examine(environ: Mapping[str, str], folder: str | None = None) -> Iterator[Check]:
     """The slow check comes last, so that the others can be read meanwhile."""
-    chips = len(chip.tpu_chips())
-    on_tpu = chips > 0 or device.device_type(environ) == "TPU"
-    yield packages.check_torch()
-    yield packages.check_libtpu(environ, on_tpu=on_tpu)
-    yield device.check_device(environ, chips=chips)
-    yield device.check_old_runtime(environ)
-    yield from check_debugging(environ)
-    yield check_cache(environ, on_tpu=on_tpu)
-    yield check_tcmalloc(environ, loaded=_is_loaded("libtcmalloc"), on_tpu=on_tpu)
+    if runtime_here(environ) is RuntimeName.TORCH:
+        yield from native.check_native(chips=len(chip.tpu_chips()))
+    else:
+        yield from _check_torch_xla(environ)
     yield check_options(environ)
     if folder := folder or environ.get(f"{ENV_PREFIX}PROFILING_DIR", "").strip():
         yield folders.check_folder(folder)
     yield viewer.check_xprof(environ)
+
+
+def runtime_here(environ: Mapping[str, str]) -> RuntimeName:
+    return native.runtime_of_machine(on_tpu=_is_on_a_tpu(environ))
+
+
+def _is_on_a_tpu(environ: Mapping[str, str]) -> bool:
+    return bool(chip.tpu_chips()) or device.device_type(environ) == "TPU"
+
+
+def _check_torch_xla(environ: Mapping[str, str]) -> Iterator[Check]:
+    on_tpu = _is_on_a_tpu(environ)
+    yield packages.check_torch()
+    yield packages.check_libtpu(environ, on_tpu=on_tpu)
+    yield device.check_device(environ, chips=len(chip.tpu_chips()))
+    yield device.check_old_runtime(environ)
+    yield from check_debugging(environ)
+    yield check_cache(environ, on_tpu=on_tpu)
+    yield check_tcmalloc(environ, loaded=_is_loaded("libtcmalloc"), on_tpu=on_tpu)
 
 
 def check_debugging(environ: Mapping[str, str]) -> list[Check]:

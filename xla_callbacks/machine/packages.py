@@ -10,7 +10,16 @@ from collections.abc import Mapping
 
 from xla_callbacks.machine.check import Check
 
-_LIBRARIES = ("torch", "torch_xla", "libtpu", "lightning", "pytorch_lightning", "transformers", "accelerate")
+_LIBRARIES = (
+    "torch",
+    "torch_xla",
+    "torch_tpu",
+    "libtpu",
+    "lightning",
+    "pytorch_lightning",
+    "transformers",
+    "accelerate",
+)
 # The minor versions of torch_xla that the `xla` extra admits. The oldest is the first with start_trace.
 OLDEST, NEWEST = (2, 7), (2, 9)
 
@@ -36,7 +45,7 @@ def check_torch() -> Check:
     torch, torch_xla = installed("torch"), installed("torch_xla")
     fix = _install_a_pair(torch, torch_xla)
     if torch_xla is None:
-        return Check("broken", "torch_xla", "torch_xla is not installed; only reports work without it", fix)
+        return Check("broken", "torch_xla", "torch_xla is not installed; reports work without it, a TPU does not", fix)
     if torch is None or _minor(torch) != _minor(torch_xla):
         message = f"torch_xla {torch_xla} needs torch of the same minor version, but found {torch or 'none'}"
         return Check("broken", "torch_xla", message, fix)
@@ -45,6 +54,10 @@ def check_torch() -> Check:
     if _minor(torch_xla) > NEWEST:
         return Check("advice", "torch_xla", f"torch_xla {torch_xla} is newer than those that are supported", fix)
     return Check("ok", "torch_xla", f"torch_xla {torch_xla} matches torch {torch}")
+
+
+def torch_xla_exists_for_torch() -> bool:
+    return _minor(installed("torch") or "") <= NEWEST
 
 
 def _install_a_pair(torch: str | None, torch_xla: str | None) -> str:

@@ -1,4 +1,4 @@
-"""Published peaks of TPU chips, from the Cloud TPU documentation's page for each generation."""
+"""Published peaks: of TPUs from the Cloud TPU documentation, and of GPUs from Lightning's `throughput.py`."""
 
 # Dense bf16 TFLOP/s of a chip, and how many devices the runtime makes of one; by the runtime's name for the device.
 _CHIPS = {
@@ -12,6 +12,11 @@ _CHIPS = {
     "tpu v6 lite": (918, 1),
     "tpu v6e": (918, 1),
     "tpu7x": (2307, 2),
+    "nvidia a100-sxm4-40gb": (312, 1),
+    "nvidia a100-sxm4-80gb": (312, 1),
+    "nvidia h100 80gb hbm3": (989, 1),
+    "nvidia h100 pcie": (756, 1),
+    "nvidia l4": (121, 1),
 }
 
 

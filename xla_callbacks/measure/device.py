@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from xla_callbacks.measure.eager import eager_totals
 from xla_callbacks.measure.intervals import length, overlap, union
 from xla_callbacks.measure.spans import Span
 from xla_callbacks.schema.records import DeviceEvents, Interval, Notice, Timings, Totals
@@ -63,7 +64,7 @@ class DeviceClock:
         self._waiting: list[_Waiting] = []
         self._executions: list[Interval] = []
         self._early: tuple[list[Interval], ...] = [], [], [], []
-        self._launches_uncounted = False
+        self._launches_uncounted = self._is_eager = False
         self._end = self._device_end = -math.inf
 
     def copy(self) -> "DeviceClock":
@@ -82,7 +83,7 @@ class DeviceClock:
         if executions is not None and executions.has_gap:
             self._waiting = [(item, replace(facts, device_is_seen=False), own) for item, facts, own in self._waiting]
         self._executions = [*self._executions, *sorted(executions.intervals if executions else ())]
-        self._launches_uncounted = events.launches_uncounted
+        self._launches_uncounted, self._is_eager = events.launches_uncounted, events.is_eager
         self._waiting = [*self._waiting, *self._with_host_events(items, events)]
         return self._take_finished(idle_at)
 
@@ -132,7 +133,9 @@ class DeviceClock:
                     if idle_at is not None and not self._launches_uncounted and span.end > span.start:
                         executions.append((span.end, idle_at))
                 first = stop
-                if span.is_abandoned:
+                if self._is_eager:
+                    finished.append(self._timed_eagerly(span, host_events, executions))
+                elif span.is_abandoned:
                     finished += self._timed_until_device_ended(span, facts, host_events, executions, is_seen)
                 else:
                     finished.append(self._timed(span, facts, host_events, executions, is_seen))
@@ -152,6 +155,13 @@ class DeviceClock:
         end = min(max(signs, default=span.start), span.end)
         step, rest = replace(span, end=max(end, span.start)), Span(None, max(end, span.start), span.end, 0.0, ())
         return [self._timed(step, facts, events, executions, is_seen), self._timed(rest, facts, None, [], is_seen)]
+
+    def _timed_eagerly(self, span: Span, events: _HostEvents | None, executions: list[Interval]) -> TimedSpan:
+        start, compiles = max(self._end, span.start), events.intervals[_COMPILES] if events else []
+        self._end, totals = eager_totals(span, start, executions, compiles)
+        if self._launches_uncounted:
+            totals = replace(totals, without_counters=1)
+        return TimedSpan(span, start, totals, max((last - first for first, last in compiles), default=0.0))
 
     def _timed(
         self, span: Span, facts: _BlockFacts, events: _HostEvents | None, executions: list[Interval], is_seen: bool

@@ -39,7 +39,7 @@ def measure(state: MeasureState, block: RecordBlock) -> tuple[MeasureState, Meas
     """The next state, and the steps and windows that are now finished. It reads no clock and changes no argument."""
     first_work, records = state.first_work, block.records
     cutter, clock, ledger = state.cutter.copy(), state.clock.copy(), state.ledger.copy()
-    cutter.launches_uncounted = block.events.launches_uncounted
+    cutter.launches_uncounted, cutter.is_eager = block.events.launches_uncounted, block.events.is_eager
     if not first_work.is_decided:
         first_work = first_work.copy()
         records = first_work.release(records, cutter, is_last=block.device_idle_at is not None)

@@ -64,16 +64,15 @@ class _OpenStep:
         kept, self.joined = max(0, len(self.batches) - count), 0
         self.batches, self.samples = self.batches[:kept], self.samples[:kept]
 
-    def close(self, logger_step: int | None) -> Step:
+    def close(self, logger_step: int | None, at: float) -> Step:
         batches, samples, number = self.batches, self.samples, self.trainer_step
         if len(batches) == 1:
             sample_count, token_count = samples[0], batches[0].tokens
         else:
             sample_count, token_count = _sum(samples), _sum([batch.tokens for batch in batches])
         logged_at = number if logger_step is None else logger_step
-        step = Step(
-            self.phase, self.steps_since_start, number, logged_at, batches, sample_count, token_count, self.is_disturbed
-        )
+        index, is_disturbed = self.steps_since_start, self.is_disturbed
+        step = Step(self.phase, index, number, logged_at, batches, sample_count, token_count, is_disturbed, at)
         self.steps_since_start += 1
         self.trainer_step += 1
         self.batches, self.samples, self.is_disturbed = (), (), False
@@ -88,6 +87,7 @@ class SpanCutter:
         self.disagreement: tuple[int, int | None] | None = None  # of a loader and its batch's shapes
         self.has_device_tensors = False
         self.launches_uncounted = False  # then a new tensor may be the only sign of work
+        self.is_eager = False  # then launches are timing events of ours, and tensors are autograd's nodes
         self._since: float | None = None
         self._cpu_since = 0.0
         self._counters = (0, 0, 0, 0)
@@ -121,7 +121,7 @@ class SpanCutter:
                 span = self._span(record)
                 if type(record.spent_on) is Phase:
                     step = training if record.spent_on is train else evaluation
-                    step.launches += span.launches
+                    step.launches += 0 if self.is_eager else span.launches
                     step.tensors += span.tensors
                     if record.ending is not None:
                         self._end_batch(step, record, span)
@@ -172,7 +172,7 @@ class SpanCutter:
         elif not is_first:
             span.barriers, span.tensors = barriers - old_barriers, tensors - old_tensors
             span.compiles = compiles - old_compiles
-            span.launches = cached - old_cached + span.compiles
+            span.launches = cached - old_cached + (0 if self.is_eager else span.compiles)
         if cut.host_ops is not None:
             span.host_ops, self._host_ops = _new_calls(cut.host_ops, self._host_ops), cut.host_ops
         return span
@@ -189,18 +189,22 @@ class SpanCutter:
         elif ending in _MAY_JOIN:
             step.joined += 1
             return
-        elif step.has_used_device and ending not in _CERTAIN:
+        elif step.has_used_device and ending not in _CERTAIN and not self._may_work_unseen(step):
             step.drop_batches(1 + step.joined)
             return
         step.joined = 0
         if ending is not Ending.MICRO_BATCH:
-            span.step = step.close(cut.logger_step)
+            span.step = step.close(cut.logger_step, span.end)
             if ending in _ABANDONED:
                 span.is_abandoned = span.step.is_disturbed = True
 
+    def _may_work_unseen(self, step: _OpenStep) -> bool:
+        """A step that is captured whole makes no autograd node, so only a run's first batches can be told skipped."""
+        return self.is_eager and step.steps_since_start > 1
+
     def _tensors_of_copies(self, step: _OpenStep) -> int:
         each = _TENSORS_OF_A_LOADER if step.counter.loader.copies_in_background else _TENSORS_OF_A_COPY
-        return 0 if self.launches_uncounted else each * len(step.batches[-1].arrays)
+        return 0 if self.launches_uncounted or self.is_eager else each * len(step.batches[-1].arrays)
 
 
 class FirstWork:

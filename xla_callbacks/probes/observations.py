@@ -34,6 +34,16 @@ class Observation:
 
 
 @dataclass
+class BlockingLook:
+    """A few steps on an eager device, with the stacks at which the host waited. Each `count` is of steps."""
+
+    first_step: int
+    steps: int = 0
+    seconds: float = 0.0
+    reads: dict[Stack, Observation] = field(default_factory=dict)
+
+
+@dataclass
 class Observations:
     """Of one phase."""
 
@@ -43,6 +53,7 @@ class Observations:
     waits: dict[tuple, Observation] = field(default_factory=dict)
     host_ops: dict[tuple, Observation] = field(default_factory=dict)
     graphs: GraphComparison = field(default_factory=GraphComparison)
+    looks: list[BlockingLook] = field(default_factory=list)
 
 
 def note(table: dict[tuple, Observation], new: Observation) -> None:

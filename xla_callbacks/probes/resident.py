@@ -6,7 +6,7 @@ import math
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, compress, starmap, tee
+from itertools import chain, compress, starmap
 from typing import Any
 
 from xla_callbacks.runtime.protocol import DeviceShare
@@ -27,6 +27,10 @@ class ModelState:
     @property
     def is_known(self) -> bool:
         return bool(self._models or self._optimizers)
+
+    @property
+    def models(self) -> list[Any]:
+        return _alive(self._models)
 
     @property
     def has_decoder(self) -> bool:
@@ -114,8 +118,11 @@ def instances_of(*bases: type) -> list[Any]:
             kinds.add(kind)
             waiting += type.__subclasses__(kind)
     # In one native call: that is quickest, and no other thread runs while we hold objects that it is still building.
-    objects, again = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
-    return list(compress(objects, map(kinds.__contains__, map(type, again))))
+    # So it fills the list, searches it and empties it; the list is among the objects, and would keep them all alive.
+    objects: list[Any] = []
+    fill, empty = map(objects.extend, starmap(gc.get_objects, [()])), map(list.clear, [objects])
+    found = compress(objects, map(kinds.__contains__, map(type, objects)))
+    return list(chain(filter(None, fill), found, filter(None, empty)))
 
 
 def _unseen() -> contextlib.AbstractContextManager:

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
+_DEVICES = ("xla", "tpu", "cuda", "xpu", "mps")
 _NOISE = 0.3  # of a weight's usual scale
 
 
@@ -88,7 +89,7 @@ class _OnHost(TorchFunctionMode):
 def _on_host(value: Any) -> Any:
     if isinstance(value, torch.Tensor) and value.device.type != "cpu":
         raise RuntimeError("the step uses a device tensor that is no part of the model")
-    if isinstance(value, torch.device) or (isinstance(value, str) and value.partition(":")[0] in ("xla", "cuda")):
+    if isinstance(value, torch.device) or (isinstance(value, str) and value.partition(":")[0] in _DEVICES):
         return torch.device("cpu")
     return value
 

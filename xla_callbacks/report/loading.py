@@ -14,7 +14,7 @@ from xla_callbacks.merge.run import load_run
 from xla_callbacks.report.logs import run_from_log
 from xla_callbacks.report.progress import progress_bar
 from xla_callbacks.schema.merged import MergedRun
-from xla_callbacks.schema.names import STEP_PARTS, FigureName, Phase, Trainer
+from xla_callbacks.schema.names import STEP_PARTS, FigureName, Phase, RuntimeName, Trainer
 from xla_callbacks.schema.run import StepTime, Summary, Throughput, Topology, TraceEntry
 from xla_callbacks.schema.trace import TraceAnalysis
 from xla_callbacks.storage import layout
@@ -35,8 +35,10 @@ def analyse(paths: Sequence[str], run: Summary | None = None) -> TraceAnalysis:
 
     with progress_bar("Reading traces") as progress:
         thresholds, device_kind = (thresholds_of(run), run.topology.device_kind) if run else (Thresholds(), None)
-        trainer = run.trainer if run else Trainer.LOOP
-        return analyse_traces(paths, thresholds=thresholds, progress=progress, device_kind=device_kind, trainer=trainer)
+        trainer, runtime = (run.trainer, run.runtime) if run else (Trainer.LOOP, RuntimeName.XLA)
+        return analyse_traces(
+            paths, thresholds=thresholds, progress=progress, device_kind=device_kind, trainer=trainer, runtime=runtime
+        )
 
 
 def load(paths: Sequence[str], *, or_logs: bool = False) -> tuple[MergedRun | TraceAnalysis, str]:

@@ -11,7 +11,7 @@ from xla_callbacks.diagnosis.out_of_memory import Circumstances, explained
 from xla_callbacks.measure.shortage import read_shortage
 from xla_callbacks.report.figures import ONLY_A_LOG
 from xla_callbacks.schema.merged import MergedRun
-from xla_callbacks.schema.names import FigureName, Status, Trainer
+from xla_callbacks.schema.names import FigureName, RuntimeName, Status, Trainer
 from xla_callbacks.schema.run import Failure, OutOfMemory, Throughput
 
 _HEAD_BYTES = 4
@@ -22,6 +22,7 @@ _TRAINERS = {
     "pytorch_lightning/": Trainer.LIGHTNING,
     "/accelerate/": Trainer.ACCELERATE,
 }
+_SIGNS_OF_TORCH = ("torch_tpu", "backend to 'tpu'", "CUDA out of memory")
 
 
 def run_from_log(path: str) -> MergedRun | None:
@@ -35,7 +36,7 @@ def run_from_log(path: str) -> MergedRun | None:
             encoding = json.detect_encoding(file.read(_HEAD_BYTES))
             file.seek(0)
             for line in io.TextIOWrapper(file, encoding, "replace"):
-                seen.update(sign for sign in _TRAINERS if sign in line)
+                seen.update(sign for sign in (*_TRAINERS, *_SIGNS_OF_TORCH) if sign in line)
                 yield line
 
     try:
@@ -45,12 +46,14 @@ def run_from_log(path: str) -> MergedRun | None:
     if shortage is None:
         return None
     trainer = next((trainer for sign, trainer in _TRAINERS.items() if sign in seen), Trainer.LOOP)
+    runtime = RuntimeName.XLA if seen.isdisjoint(_SIGNS_OF_TORCH) else RuntimeName.TORCH
     return MergedRun(
+        runtime=runtime,
         status=Status.FAILED,
         error=Failure("", None, OutOfMemory()),
         steps=0,
         throughput=Throughput(),
-        findings=[masked_finding(worded(explained(shortage, Circumstances()), trainer))],
+        findings=[masked_finding(worded(explained(shortage, Circumstances()), trainer, runtime))],
         absent={FigureName.THROUGHPUT: ONLY_A_LOG},
         notes=["This is a log, not a run folder, so the batch and what was resident are unknown."],
     )

@@ -2,16 +2,18 @@
 
 import os
 import sys
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from xla_callbacks.base.faults import Faults
-from xla_callbacks.runtime import xla
-from xla_callbacks.runtime.protocol import Placement, Runtime
-from xla_callbacks.schema.names import Mode
+from xla_callbacks.runtime import torch_tpu, torch_trace, xla
+from xla_callbacks.runtime.protocol import Marker, Placement, Runtime
+from xla_callbacks.runtime.torch_device import TorchDevice
+from xla_callbacks.schema.names import Mode, RuntimeName
 
-mark = xla.mark
+_HOLD_NO_WORK = ("cpu", "meta")
 
 
 class Place(NamedTuple):
@@ -22,12 +24,35 @@ class Place(NamedTuple):
     local_rank: int
 
 
-def connect(faults: Faults) -> Runtime:
-    """The runtime that the script has imported, or one that knows nothing. Imports no framework."""
-    if "torch_xla" not in faults and xla.is_imported():
+def mark(name: str, **stats: Any) -> Marker | None:
+    """Open a span in whichever trace is being recorded."""
+    return xla.mark(name, **stats) or torch_trace.mark(name)
+
+
+def accelerators_of(tensors: Iterable[Any]) -> list[Any]:
+    """The devices that they are on, other than the CPU: XLA's alone if it is among them."""
+    devices = [each for each in dict.fromkeys(tensor.device for tensor in tensors) if each.type not in _HOLD_NO_WORK]
+    return [device for device in devices if device.type == "xla"] or devices
+
+
+def connect(faults: Faults, wanted: str = "auto", accelerators: Iterable[Any] = ()) -> Runtime:
+    """The runtime of the script's `accelerators`, or one that knows nothing. It imports and starts no framework."""
+    devices = list(accelerators)
+    is_on_xla = any(device.type == "xla" for device in devices)
+    if is_on_xla and wanted == RuntimeName.TORCH:
+        message = "profiling_runtime is torch, but the model is on an XLA device, so the xla runtime observes it."
+        faults.warn("profiling_runtime", message)
+    is_native = not is_on_xla and (wanted == RuntimeName.TORCH or (bool(devices) and wanted != RuntimeName.XLA))
+    if is_native and "torch" in sys.modules and "observing the device" not in faults:
+        with faults.guard("observing the device"):
+            return TorchDevice(devices[0] if devices else sys.modules["torch"].device("cpu"), faults, len(devices) or 1)
+    if not is_native and "torch_xla" not in faults and xla.is_imported():
         with faults.guard("torch_xla"):
             return xla.TorchXla(faults)
-    return Runtime()
+    absent = Runtime()
+    if is_native or (wanted != RuntimeName.XLA and torch_tpu.PACKAGE in sys.modules):  # torch loads it by itself
+        absent.name = RuntimeName.TORCH
+    return absent
 
 
 def locate(runtime: Runtime, trainer_place: Place | None, faults: Faults) -> Placement:
@@ -45,7 +70,8 @@ def locate(runtime: Runtime, trainer_place: Place | None, faults: Faults) -> Pla
         return own
     topology = replace(topology, world_size=place.world_size, local_rank=place.local_rank)
     if topology.mode is not Mode.SPMD:  # there every host sees the global batch
-        topology = replace(topology, mode=Mode.PROCESSES, data_parallel_size=place.world_size, devices=place.world_size)
+        devices = place.world_size * (topology.devices if topology.mode is Mode.SINGLE else 1)
+        topology = replace(topology, mode=Mode.PROCESSES, data_parallel_size=place.world_size, devices=devices)
     return Placement(topology, place.rank)
 
 

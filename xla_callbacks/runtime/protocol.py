@@ -5,7 +5,9 @@ from enum import Enum, Flag, auto
 from types import CodeType
 from typing import Any, NamedTuple, Protocol
 
-from xla_callbacks.schema.records import Counters, DeviceEvents, RawCounters
+from xla_callbacks.runtime.torch_events import EventTimer
+from xla_callbacks.schema.names import RuntimeName
+from xla_callbacks.schema.records import CompilerNote, Counters, DeviceEvents, RawCounters
 from xla_callbacks.schema.run import Memory, Topology
 
 
@@ -19,6 +21,7 @@ class Observable(Flag):
     DEVICE_TIME = auto()
     BARRIERS = auto()  # graphs are built lazily, and a barrier launches them
     LINES = auto()  # a probe can tell which line read, fell back or changed the graph
+    BLOCKING_READS = auto()  # reads are not counted, but a probe can tell at which line the host waits for one
 
 
 class Landmark(Enum):
@@ -84,6 +87,9 @@ class Runtime:
     No method may launch, compile or read anything, or start a runtime that is not running yet.
     """
 
+    name = RuntimeName.XLA
+    timer: EventTimer | None = None  # for a device that must be told where the host's stretches of work end
+
     # Any device
 
     def is_started(self) -> bool:
@@ -91,6 +97,12 @@ class Runtime:
 
     def observable(self) -> Observable:
         return Observable.NOTHING
+
+    def begin(self) -> None:
+        """Go on observing after `end`."""
+
+    def end(self) -> None:
+        """Leave the framework as it was."""
 
     def counters(self) -> RawCounters:
         """In the order of `Counters`. It runs between any two steps."""
@@ -100,8 +112,12 @@ class Runtime:
         """What has finished since the last call. It never waits."""
         return DeviceEvents()
 
+    def compiler_notes(self) -> list[CompilerNote]:
+        """What `torch.compile` has done since the last call."""
+        return []
+
     def why_device_time_is_unknown(self) -> str:
-        return "nothing ran on XLA"
+        return "nothing ran on a device"
 
     def cache_loads(self) -> int:
         """How many of the compiles so far were loads from a cache on disk."""
@@ -146,7 +162,7 @@ class Runtime:
 
     def start_trace(self, give_way: Callable[[], None]) -> None:
         """Open the process's one trace. `give_way` must stop it: it is called when the user starts their own."""
-        raise TraceRefused("nothing ran on XLA")
+        raise TraceRefused("nothing ran on a device")
 
     def stop_trace(self) -> bytes:
         raise NotImplementedError
@@ -154,6 +170,10 @@ class Runtime:
     def mark(self, name: str, **stats: Any) -> Marker | None:
         """Open a span, if anybody is tracing. Spans may stay open across barriers."""
         return None
+
+    def mark_step(self, name: str, expected_step: int) -> Marker | None:
+        """Open a step's span. It only counts as that step once `set_metadata` has given it the number."""
+        return self.mark(name)
 
     def start_server(self, port: int) -> object | None:
         """Start the profiler server, which runs for as long as the result is kept."""

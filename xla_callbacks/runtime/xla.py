@@ -16,7 +16,7 @@ from types import CodeType
 from typing import Any
 
 from xla_callbacks.base.faults import Faults, unguarded
-from xla_callbacks.runtime import hlo, xla_tensors
+from xla_callbacks.runtime import dynamo, hlo, xla_tensors
 from xla_callbacks.runtime.chip import tpu_chips
 from xla_callbacks.runtime.protocol import (
     DeviceShare,
@@ -31,7 +31,7 @@ from xla_callbacks.runtime.protocol import (
 )
 from xla_callbacks.runtime.samples import Sample, SampleCursor, together
 from xla_callbacks.schema.names import Mode
-from xla_callbacks.schema.records import DeviceEvents, RawCounters, Timings
+from xla_callbacks.schema.records import CompilerNote, DeviceEvents, RawCounters, Timings
 from xla_callbacks.schema.run import Memory, Topology
 
 _EXECUTIONS = ("ExecuteTime", "ExecuteReplicatedTime")  # the second under SPMD
@@ -91,6 +91,7 @@ class TorchXla(Runtime):
         self._under_dynamo = False
         self._has_memory_figures = True
         self._session: Any = None
+        self._dynamo = dynamo.DynamoWatch(faults)
         self.events()  # what came before is not ours
         self._cache_loads = 0
 
@@ -113,6 +114,12 @@ class TorchXla(Runtime):
             return always
         lazy = always | Observable.BARRIERS | Observable.LINES
         return lazy if _TIMING in self._faults else lazy | Observable.DEVICE_TIME
+
+    def begin(self) -> None:
+        self._dynamo.begin()
+
+    def end(self) -> None:
+        self._dynamo.end()
 
     def counters(self) -> RawCounters:
         value = self._counter
@@ -149,6 +156,10 @@ class TorchXla(Runtime):
             launches_uncounted=self._under_dynamo or _COUNTING in self._faults,
         )
 
+    def compiler_notes(self) -> list[CompilerNote]:
+        self._dynamo.timings()  # its compiles build graphs; those that XLA compiles are the ones counted
+        return self._dynamo.notes()
+
     def _cursor(self, name: str) -> SampleCursor:
         if name not in self._cursors:
             self._cursors[name] = SampleCursor(functools.partial(self._metric, name))
@@ -175,7 +186,7 @@ class TorchXla(Runtime):
         return self._cache_loads
 
     def is_compiling(self) -> bool:
-        return self._compiles_begun_but_not_ended() > self._unfinished_compiles
+        return self._dynamo.is_compiling or self._compiles_begun_but_not_ended() > self._unfinished_compiles
 
     def _compiles_begun_but_not_ended(self) -> int:
         return (self._counter("UncachedCompile") or 0) - sum(map(self._count_of, _COMPILES))

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from xla_callbacks.schema.findings import Frame
 from xla_callbacks.schema.names import STEP_PARTS, Part, Pause, Phase, Unit
 
 Interval = tuple[float, float]
@@ -57,6 +58,7 @@ class LoaderFacts(Struct, frozen=True):
     batch_size: int | None = None
     last_batch_size: int | None = None  # None if the length of its data is unknown
     batches: int | None = None  # in an epoch; None if that is unknown, or if the epoch does not start at the first
+    length: int | None = None  # what it gives as its own, which is only good for showing progress
     defines_samples: bool = False  # the trainer counts its rows as samples, whatever the collator makes of them
     workers: int | None = None
     keeps_workers: bool = False
@@ -133,6 +135,30 @@ class DeviceEvents(Struct):
     copies: Timings | None = None  # to the device, by the training thread
     waits: Timings | None = None  # for room in the device's queue
     launches_uncounted: bool = False  # graphs are launched that the counters miss
+    # Each op is launched as Python calls it. An execution is then all that lies between two timing events, gaps too.
+    is_eager: bool = False
+
+
+class Recompile(Struct, frozen=True):
+    """`torch.compile` could use none of a function's graphs."""
+
+    time: float
+    function: Frame | None  # where it is defined
+    guard: str  # the check that failed, as Dynamo words it
+    seconds: float
+    reached_limit: bool = False  # so it made no new graph, and never will
+
+
+class GraphBreak(Struct, frozen=True):
+    """A line that `torch.compile` could not put into a graph."""
+
+    time: float
+    reason: str  # as Dynamo words it
+    stack: tuple[Frame, ...]  # outermost first
+    skips_function: bool = False  # nothing of the function around it was compiled
+
+
+CompilerNote = Recompile | GraphBreak
 
 
 class RecordBlock(Struct):
@@ -167,6 +193,7 @@ class Totals(Struct, frozen=True, gc=False):
     barriers: int = 0
     reads: int = 0
     tensors: int = 0
+    eager: int = 0  # stretches on an eager device: `busy` is then an upper bound, and only compiles are counted
 
     def __add__(self, other: "Totals") -> "Totals":
         return Totals(*map(operator.add, astuple(self), astuple(other)))
@@ -189,7 +216,12 @@ class Totals(Struct, frozen=True, gc=False):
 
     @property
     def on_device(self) -> bool:
-        return bool(self.tensors or self.executions)
+        return bool(self.tensors or self.executions or self.eager)
+
+    @property
+    def counts_graphs(self) -> bool:
+        """Whether executions, barriers and reads mean something."""
+        return self.on_device and not self.eager
 
     @property
     def busy_seconds(self) -> float | None:
@@ -218,6 +250,7 @@ class Step(Struct, gc=False):
     samples: int | None
     tokens: int | None
     is_disturbed: bool  # its time says nothing of a usual step's
+    host_end: float = 0.0
     # The rest is known once the device has finished it.
     totals: Totals = NOTHING
     host_ops: OpCalls | None = None

@@ -231,13 +231,6 @@ class DroppedTraces(Struct, frozen=True):
     last_step: int
 
 
-class Heartbeat(Struct, frozen=True):
-    """What `heartbeat.json` holds: a sign of life from a rank whose summary has nothing new."""
-
-    updated_at: float
-    every_seconds: float
-
-
 class Overhead(Struct):
     """The profiler's own time in the training thread."""
 

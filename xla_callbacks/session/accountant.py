@@ -28,10 +28,19 @@ _WIDEST_ELEMENT_BYTES = 8
 
 
 class Accountant:
-    """`training` is that phase's evidence, whose accounts it fills for the rules."""
+    """`training` is that phase's evidence, whose accounts it fills for the rules.
+
+    `on_search` gets the models that had to be searched for, with the first batch.
+    """
 
     def __init__(
-        self, context: Context, training: Evidence, recorder: Recorder, faults: Faults, clock: Callable[[], float]
+        self,
+        context: Context,
+        training: Evidence,
+        recorder: Recorder,
+        faults: Faults,
+        clock: Callable[[], float],
+        on_search: Callable[[Sequence[object], object], None],
     ) -> None:
         self.accounts = training.setup.accounts
         self.accounts.planned_steps = context.planned_steps
@@ -39,7 +48,7 @@ class Accountant:
         self._sample, self._is_repaired = LengthSample(), context.repair is not None
         self.projection: Projection | None = None
         self._training, self._recorder, self._faults, self._clock = training, recorder, faults, clock
-        self._host_batches = HostBatches()
+        self._host_batches, self._on_search = HostBatches(), on_search
         self._model = ModelState()
         with faults.guard(_RESIDENT):
             self._model = ModelState(context.models, context.optimizers)
@@ -97,6 +106,7 @@ class Accountant:
             began = self._clock()
             with self._faults.guard(_RESIDENT):
                 self._has_searched, self._model = True, ModelState.found()
+            self._on_search(self._model.models, batch)
             self.search_seconds = self._clock() - began
         if recorder.loop is recorder.training:
             self._trains = True

@@ -72,10 +72,15 @@ def loader_facts(loader: object, phase: Phase, runtime: Runtime) -> LoaderFacts:
         loader = inner
     workers = getattr(loader, "num_workers", None)
     if not isinstance(workers, int):
-        return LoaderFacts(phase, copies_in_background=in_background)
+        length = len(loader) if isinstance(loader, list | tuple | range) else None  # others may not keep their word
+        return LoaderFacts(phase, length=length, copies_in_background=in_background)
+    size, last_size, batches = _batch_sizes(loader)
     return LoaderFacts(
         phase,
-        *_batch_sizes(loader),
+        size,
+        last_size,
+        batches,
+        length=batches,
         workers=workers,
         keeps_workers=bool(getattr(loader, "persistent_workers", False)),
         copies_in_background=in_background,

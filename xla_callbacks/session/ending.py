@@ -24,7 +24,11 @@ def analyse_own_traces(session: Session, writer: RunWriter) -> None:
 
                 setup, thresholds = session.setup, session.options.thresholds
                 analysis = analyse_traces(
-                    [path], thresholds=thresholds, device_kind=setup.topology.device_kind, trainer=setup.trainer
+                    [path],
+                    thresholds=thresholds,
+                    device_kind=setup.topology.device_kind,
+                    trainer=setup.trainer,
+                    runtime=setup.runtime,
                 )
                 if notebook.shell():  # only this process knows the cells behind the trace's file names
                     analysis = codec.checked(_with_cells(codec.as_dict(analysis)), TraceAnalysis)

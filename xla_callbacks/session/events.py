@@ -34,7 +34,7 @@ class Events:
                 runtime.expect_background_copies()
         facts = replace(facts, defines_samples=session.setup.trainer is Trainer.HUGGINGFACE)
         if not starts_at_first_batch:
-            facts = replace(facts, batches=None)
+            facts = replace(facts, batches=None, length=None)
         if not is_alone or (topology.mode is Mode.SPMD and topology.world_size > 1):  # there it may hold only a share
             facts = replace(facts, batch_size=None)
         self._recorder.records.append(facts)
@@ -153,6 +153,7 @@ class Events:
         session.is_closing, session.tracer.may_wait = False, True
         session.diagnosis.evidence[Phase.EVAL].is_final = False
         with session.busy():
+            self._recorder.runtime.begin()
             self._recorder.runtime.events()  # what ran in between is not ours
             self._recorder.records.append(Notice.RECORDING_RESUMES)
 

@@ -60,7 +60,7 @@ class FrontEnd:
         from xla_callbacks.report.loaded_run import load_run
 
         if self._last_run is not None:
-            return in_a_cell(codec.checked(self.summary(), Summary), self._last_run._writer.location)
+            return in_a_cell(codec.checked(self.summary(), Summary), self._last_run.location)
         folder = self._options.profiling_dir
         return load_run(folder)._repr_html_() if folder and self._summary_of_spawned_run() else None
 

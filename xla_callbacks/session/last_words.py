@@ -11,9 +11,10 @@ from xla_callbacks.diagnosis.out_of_memory import Circumstances, explained
 from xla_callbacks.measure.ledger import Ledger
 from xla_callbacks.measure.shortage import read_shortage
 from xla_callbacks.probes import notebook
+from xla_callbacks.runtime import xla
 from xla_callbacks.schema.findings import Finding
 from xla_callbacks.schema.memory import Shortage, TensorRole
-from xla_callbacks.schema.names import Pause, Phase, Trainer
+from xla_callbacks.schema.names import Pause, Phase, RuntimeName, Trainer
 from xla_callbacks.session.session import Session
 
 _MOST_CAUSES = 5
@@ -26,12 +27,13 @@ def out_of_memory(error: BaseException, step: int, session: Session) -> Finding 
         return None
     finding = explained(shortage, _circumstances(step, session))
     finding.rank = session.placement.rank
-    return worded(finding, session.setup.trainer)
+    return worded(finding, session.setup.trainer, session.setup.runtime)
 
 
 def explain_without_a_run(error: BaseException) -> None:
     if (shortage := _shortage_in(error)) is not None:
-        _unsaid[os.getpid()] = worded(explained(shortage, Circumstances()), Trainer.LOOP)
+        runtime = RuntimeName.XLA if xla.is_imported() else RuntimeName.TORCH
+        _unsaid[os.getpid()] = worded(explained(shortage, Circumstances()), Trainer.LOOP, runtime)
         say_now()
 
 

@@ -75,6 +75,11 @@ class LiveRun:
         self._clock = ProcessClock(self.session, created)
         self._begin()
 
+    @property
+    def location(self) -> str:
+        """The run folder, without credentials."""
+        return self._writer.location
+
     def summary(self) -> Summary:
         """As of the last review. Any thread may ask."""
         summary = replace(
@@ -137,7 +142,7 @@ class LiveRun:
 
     def print_closing(self) -> None:
         with self.faults.guard("the closing summary"):
-            self.session.publisher.announcer.print_closing(self.summary(), self._writer.location)
+            self.session.publisher.announcer.print_closing(self.summary(), self.location)
 
     def _begin(self) -> None:
         self._watchdog.start()

@@ -1,14 +1,15 @@
 """Decides when a probe runs: only for an open question, for a few steps, and a bounded number of times."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from xla_callbacks.base.faults import Faults
 from xla_callbacks.diagnosis.steps.evidence import Evidence
 from xla_callbacks.diagnosis.steps.questions import Question, open_questions
+from xla_callbacks.probes.blocking import BlockingProbe
 from xla_callbacks.probes.probe import PART, Probe
-from xla_callbacks.runtime.protocol import Runtime
+from xla_callbacks.runtime.protocol import Observable, Runtime
 from xla_callbacks.schema.findings import Finding
 from xla_callbacks.schema.names import Kind, Phase
 
@@ -23,7 +24,7 @@ _LONGEST_WAIT_FOR_A_LINE = 16  # steps
 class _Search:
     """A running probe, and what it is to answer."""
 
-    probe: Probe
+    probe: Probe | BlockingProbe
     evidence: Evidence
     questions: list[Question]
     next_step: int
@@ -31,6 +32,8 @@ class _Search:
     @property
     def is_done(self) -> bool:
         probe, graphs = self.probe, self.evidence.observations.graphs
+        if steps := max(question.steps for question in self.questions):
+            return probe.steps >= steps
         is_dated = all(question.step is not None for question in self.questions)
         answers = [
             max(graphs.confirmations, graphs.steps_alike)
@@ -46,8 +49,8 @@ class _Search:
 class Prober:
     """Starts and stops the probes of one run."""
 
-    def __init__(self, faults: Faults, silenced: Sequence[str]) -> None:
-        self._faults, self._silenced = faults, silenced
+    def __init__(self, faults: Faults, silenced: Sequence[str], is_fetching: Callable[[], bool]) -> None:
+        self._faults, self._silenced, self._is_fetching = faults, silenced, is_fetching
         self._tries: Counter[tuple[Phase, Hashable]] = Counter()  # None stands for all topics
         self._open: dict[Phase, tuple[Evidence, list[Question]]] = {}
         self._search: _Search | None = None
@@ -95,16 +98,23 @@ class Prober:
         if due := [question for question in questions if question.step in (None, next_step + 1, next_step)]:
             self._tries.update((phase, topic) for topic in (None, *(question.topic for question in due)))
             with self._faults.guard(PART):
-                probe = Probe(
-                    runtime,
-                    self._faults,
-                    evidence.observations,
-                    compare_graphs=any(question.kind is Kind.RECOMPILATION for question in due),
-                    backward_ops=[op for op in evidence.host_ops if "_backward" in op],
-                )
-                self._search = _Search(probe, evidence, due, next_step)
+                self._search = _Search(self._new_probe(runtime, evidence, due, next_step), evidence, due, next_step)
             if self._search is None:
                 self._open.clear()
+
+    def _new_probe(
+        self, runtime: Runtime, evidence: Evidence, questions: list[Question], next_step: int
+    ) -> Probe | BlockingProbe:
+        if Observable.BLOCKING_READS in evidence.setup.observable:
+            trainer_step = evidence.last_step - evidence.steps + next_step
+            return BlockingProbe(runtime, self._faults, evidence.observations, trainer_step, self._is_fetching)
+        return Probe(
+            runtime,
+            self._faults,
+            evidence.observations,
+            compare_graphs=any(question.kind is Kind.RECOMPILATION for question in questions),
+            backward_ops=[op for op in evidence.host_ops if "_backward" in op],
+        )
 
     def end_step(self, phase: Phase, next_step: int, batch: Hashable) -> bool:
         """Returns whether the probe has ended with it."""

@@ -17,6 +17,7 @@ from xla_callbacks.schema.records import Ending
 from xla_callbacks.session.context import Context, Logger
 from xla_callbacks.session.front_end import FrontEnd
 from xla_callbacks.session.loops import Loop, LoopFollower
+from xla_callbacks.session.speed_settings import environment_settings
 from xla_callbacks.session.summary import UNFOLLOWED
 
 Batch = TypeVar("Batch")
@@ -94,7 +95,7 @@ class Profiler(FrontEnd):
 
     def _context(self) -> Context:
         loggers = [Logger("log_fn", self._log_fn)] if self._log_fn else []
-        return Context(steps_before=self._start_step, loggers=loggers)
+        return Context(steps_before=self._start_step, loggers=loggers, settings=environment_settings())
 
     def _repaired(self, loader: Any, phase: Phase, accumulation: int, models: Iterable[object] = ()) -> Any:
         """`loader` itself, unless `xla_repair` is on. Only then are the repairs loaded."""

@@ -66,20 +66,20 @@ class ProgressTracker:
         session = self._session
         loader, seen = session.setup.loaders.get(Phase.TRAIN), session.diagnosis.evidence[Phase.TRAIN]
         epochs, position = session.publisher.epochs, session.position(Phase.TRAIN)
-        if not loader or not loader.batches or seen.batches > seen.steps + 1:
+        if not loader or not loader.length or seen.batches > seen.steps + 1:
             return None
         number = epochs[-1].epoch + 1 if epochs else 1
-        forgotten = (number - 1 - len(epochs)) * loader.batches  # only the latest epochs are kept
+        forgotten = (number - 1 - len(epochs)) * loader.length  # only the latest epochs are kept
         done = position.steps_since_start - 1 + trainer_step - position.trainer_step
         steps = done - forgotten - sum(epoch.steps for epoch in epochs)
-        unmeasured = max(steps - 1, 0) // loader.batches  # epochs that the device has yet to finish
-        steps -= unmeasured * loader.batches
-        return EpochProgress(number + unmeasured, steps, loader.batches) if steps >= 0 else None
+        unmeasured = max(steps - 1, 0) // loader.length  # epochs that the device has yet to finish
+        steps -= unmeasured * loader.length
+        return EpochProgress(number + unmeasured, steps, loader.length) if steps >= 0 else None
 
     def _evaluation(self) -> EvaluationProgress:
         session, sums = self._session, list(self._evaluated)
         ledger, loader = session.state.ledger, session.setup.loaders.get(Phase.EVAL)
-        batches, total = ledger.evaluation.totals.steps - ledger.evaluated.steps, loader.batches if loader else None
+        batches, total = ledger.evaluation.totals.steps - ledger.evaluated.steps, loader.length if loader else None
         spans = [later - earlier for earlier, later in pairwise(sums)]
         recent = _latest(spans)
         return EvaluationProgress(

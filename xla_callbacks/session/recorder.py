@@ -89,13 +89,14 @@ class Recorder:
         self.attach(runtime)
 
     def attach(self, runtime: Runtime) -> None:
-        self.runtime = runtime
+        self.runtime, self._timer = runtime, runtime.timer
         self._counters: Callable[[], RawCounters] = runtime.counters
 
     def stop_counting(self) -> None:
         """Events are still taken, but ask nothing of the runtime."""
         self._counters, self._last_counters, self.observer = Counters, Counters(), None
-        self._is_listening = True
+        self._is_listening, self._timer = True, None
+        self.runtime.end()
 
     def take(self) -> list[Record]:
         """The list itself stays, since a signal's handler may have interrupted an append."""
@@ -116,6 +117,8 @@ class Recorder:
             if not (loop.is_late and loop.has_batch):
                 if loop.due is not None:
                     self._complete(loop)
+                elif self._timer is not None and loop.has_batch:
+                    self._timer.work_ends()
                 if self.observer is not None and not loop.is_late:
                     self.observer.on_fetch(loop.phase)
             if loop.fetches_to_listen:
@@ -130,6 +133,8 @@ class Recorder:
         if self.fetch_began is not None:
             self.records.append(Fetch(self.loop.phase, self.fetch_began, self._clock(), None))
             self.fetch_began = None
+            if self._timer is not None:
+                self._timer.work_begins()
             self._learn_from_fetch(self.loop)
 
     def batch(self, batch: object) -> None:
@@ -141,6 +146,8 @@ class Recorder:
                 began = None
             self.fetch_began, loop.has_batch = None, True
             self.records.append(Fetch(loop.phase, began, now, self.read_shape(batch)))
+            if self._timer is not None:
+                self._timer.work_begins()
             self.last_event = done = self._clock()
             self.own_seconds += done - now
         except Exception as error:
@@ -242,11 +249,16 @@ class Recorder:
     def finish(self) -> None:
         self.spent_on, self.training.has_batch = None, False
         self.runtime.forget(self._on_barrier)
+        self.runtime.end()
         self._is_listening = False
 
     def reading(self, at: float | None = None) -> Cut:
         """The clock and the counters now, as a cut that ends the running span."""
-        now, counters, last = self._clock(), self._counters(), self._last_counters
+        if self._timer is not None:
+            self._timer.work_ends()
+        counters, last, now = self._counters(), self._last_counters, self._clock()
+        if self._timer is not None:
+            self._timer.work_begins()
         host_ops = None
         if counters[_HOST_CALLS] != last[_HOST_CALLS] or counters[_COMPILES] != last[_COMPILES]:
             host_ops, self._last_counters = self.runtime.host_ops(), counters

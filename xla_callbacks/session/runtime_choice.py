@@ -1,11 +1,39 @@
-"""Decides which runtime a run observes."""
+"""Decides which runtime a run observes, by the device that its model and its batches are on."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from xla_callbacks.base.faults import Faults
 from xla_callbacks.base.options import Options
-from xla_callbacks.runtime.connect import connect
+from xla_callbacks.runtime.connect import accelerators_of, connect
 from xla_callbacks.runtime.protocol import Runtime
 from xla_callbacks.session.context import Context
 
+_MOST_DEPTH, _MOST_ITEMS = 4, 32  # of a batch's containers
+
 
 def choose_runtime(options: Options, context: Context, faults: Faults) -> Runtime:
-    return connect(faults)
+    """A hand-written loop names no model, so for it this holds only until the first batch."""
+    return connect(faults, options.profiling_runtime, accelerators_in_use(context.models, None, faults))
+
+
+def accelerators_in_use(models: Iterable[Any], batch: object, faults: Faults) -> list[Any]:
+    """The batch's come first, since a search for models may also find those of an earlier run."""
+    if "torch.nn" not in sys.modules:
+        return []
+    torch = sys.modules["torch"]
+    with faults.guard("looking for the model's device"), torch._C.DisableTorchFunction():  # a mode must not see us
+        of_batch = accelerators_of(_tensors_in(batch, torch.Tensor, _MOST_DEPTH))
+        of_models = accelerators_of(parameter for model in models for parameter in model.parameters())
+        return of_models if set(of_batch) <= set(of_models) else of_batch
+    return []
+
+
+def _tensors_in(value: object, tensor: type, depth: int) -> Iterator[Any]:
+    if isinstance(value, tensor):
+        yield value
+    elif depth and isinstance(value, dict | list | tuple):
+        items = dict.values(value) if isinstance(value, dict) else value
+        for _, item in zip(range(_MOST_ITEMS), items, strict=False):
+            yield from _tensors_in(item, tensor, depth - 1)

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from xla_callbacks.base.faults import Faults, ignoring_our_errors, raise_if_not_ours
 from xla_callbacks.base.options import Options
@@ -14,7 +14,7 @@ from xla_callbacks.runtime.connect import connect, locate
 from xla_callbacks.runtime.host import host_memory_reader
 from xla_callbacks.runtime.protocol import Placement, Runtime
 from xla_callbacks.schema.findings import Finding
-from xla_callbacks.schema.names import Phase
+from xla_callbacks.schema.names import Phase, RuntimeName
 from xla_callbacks.schema.records import BatchShape, Record, RecordBlock
 from xla_callbacks.schema.run import Memory
 from xla_callbacks.session import schedule
@@ -25,6 +25,8 @@ from xla_callbacks.session.prober import Prober
 from xla_callbacks.session.publisher import Publisher, RunStorage
 from xla_callbacks.session.recorder import Clocks, Recorder
 from xla_callbacks.session.repairs import without_added_rows
+from xla_callbacks.session.runtime_choice import accelerators_in_use
+from xla_callbacks.session.speed_settings import model_settings
 from xla_callbacks.session.tracer import Tracer
 
 MEASURING = "measuring"
@@ -51,7 +53,7 @@ class Session:
             warmup_steps=options.throughput_warmup_steps,
             first_trainer_step=context.steps_before + 1,
         )
-        self.setup = Setup(context.trainer, context.settings, context.model_device, cores=_cores())
+        self.setup = Setup(context.trainer, context.settings, context.model_device, runtime.name, cores=_cores())
         self.batches = BatchReader(options, faults, lambda value: self.recorder.runtime.on_device(value))
         self.repair = context.repair
         read_shape = self.batches.quickest if self.repair is None else self._read_repaired
@@ -59,10 +61,11 @@ class Session:
         self.diagnosis = Diagnosis(
             options.thresholds, self.setup, context.log_interval, options.profiling_silence, faults
         )
-        self.accountant = Accountant(context, self.diagnosis.evidence[Phase.TRAIN], self.recorder, faults, self.clock)
+        training = self.diagnosis.evidence[Phase.TRAIN]
+        self.accountant = Accountant(context, training, self.recorder, faults, self.clock, self._meet_the_model)
         self.publisher = Publisher(options, placement, context.loggers, storage, faults)
         self.tracer = Tracer(options, placement, self.recorder, faults, self.position, storage.add_trace)
-        self.prober = Prober(faults, options.profiling_silence)
+        self.prober = Prober(faults, options.profiling_silence, lambda: self.recorder.fetch_began is not None)
         self.schedule = schedule.ReviewSchedule(self.window_steps)
         self.stall: Finding | None = None  # set by the watchdog
         self.is_measuring = True
@@ -87,7 +90,7 @@ class Session:
         """Take in all that has been recorded. Only while `busy`. `device_idle_at` marks the last time."""
         phase = self.recorder.loop.phase
         measured = self._measure(device_idle_at)
-        self.diagnosis.add(measured, is_last=device_idle_at is not None)
+        self.diagnosis.add(measured, self.recorder.runtime.compiler_notes(), is_last=device_idle_at is not None)
         self._read_memory(measured)
         self.accountant.review(self.state.ledger, self.batches.latest, is_last=device_idle_at is not None)
         self.tracer.after_review()
@@ -143,13 +146,26 @@ class Session:
     def connected_runtime(self) -> Runtime:
         """A script may import the runtime, or start it, as late as in its first step."""
         if not self._has_located:
-            if type(self.recorder.runtime) is Runtime:
-                self.recorder.attach(connect(self.faults))
-            if self.recorder.runtime.is_started():
-                self._has_located = True
-                self.publisher.use_topology(locate(self.recorder.runtime, self._trainer_place, self.faults).topology)
-                self.setup.topology = self.publisher.rates.topology
+            is_absent = type(runtime := self.recorder.runtime) is Runtime
+            self._use(connect(self.faults, self.options.profiling_runtime) if is_absent else runtime)
         return self.recorder.runtime
+
+    def _meet_the_model(self, models: Sequence[object], batch: object) -> None:
+        """A hand-written loop shows its model and its device only with its first batch."""
+        with self.faults.guard("noting the model's settings"):
+            self.setup.settings = {**self.setup.settings, **model_settings(models)}
+        devices, wanted = accelerators_in_use(models, batch, self.faults), self.options.profiling_runtime
+        if devices and (devices[0].type != "xla" or self.setup.runtime is RuntimeName.TORCH):
+            self.setup.model_device = devices[0].type
+            self.recorder.runtime.end()
+            self._use(connect(self.faults, wanted, devices))
+
+    def _use(self, runtime: Runtime) -> None:
+        self.recorder.attach(runtime)
+        self.setup.runtime, self._has_located = runtime.name, runtime.is_started()
+        if self._has_located:
+            self.publisher.use_topology(locate(runtime, self._trainer_place, self.faults).topology)
+            self.setup.topology = self.publisher.rates.topology
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:

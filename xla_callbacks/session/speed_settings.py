@@ -2,20 +2,23 @@
 
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 _VARIABLES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_FLAGS", "LIBTPU_INIT_ARGS")
 _OF_A_COLLATOR = ("padding", "max_length", "pad_to_multiple_of", "padding_free")
 
 
-def model_settings(model: Any, optimizers: Iterable[Any]) -> dict[str, object]:
+def model_settings(models: Sequence[Any], optimizers: Iterable[Any] = ()) -> dict[str, object]:
     """It reads attributes, and no tensor's values."""
-    modules = [vars(module) for module in model.modules()]
+    if not models:
+        return {}
+    modules = [vars(module) for model in models for module in model.modules()]
+    parameters = (each for model in models for each in model.parameters())
     attention = (getattr(module.get("config"), "_attn_implementation", None) for module in modules)
     return {
         "attn_implementation": _listed(each for each in attention if isinstance(each, str)),
-        "parameter_dtype": _listed(str(each.dtype).removeprefix("torch.") for each in model.parameters()),
+        "parameter_dtype": _listed(str(each.dtype).removeprefix("torch.") for each in parameters),
         # What `torch.compile(module)`, `module.compile()` and Lightning leave behind.
         "model_compiled": any(
             module.get(sign) is not None

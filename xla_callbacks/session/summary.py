@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from xla_callbacks.base.options import FLAG_FIELDS
 from xla_callbacks.base.thresholds import Thresholds
 from xla_callbacks.base.urls import redacted
+from xla_callbacks.measure.batch_shapes import shape_ranges
 from xla_callbacks.measure.chips import peak_flops_per_device
 from xla_callbacks.measure.ledger import Ledger, PhaseAccount
 from xla_callbacks.measure.rates import step_time
@@ -63,6 +64,7 @@ def summarise(session: Session, other_findings: list[Finding]) -> Summary:
         counts_after_warmup=_counts_after_warmup(ledger.training),
         compile_causes=session.diagnosis.compile_causes if (totals + ledger.evaluated).on_device else None,
         batch_lengths=(repair.batch_lengths() if repair else None) or lengths_in(shapes),
+        batch_shapes=shape_ranges({phase: each.shapes for phase, each in session.diagnosis.evidence.items()}),
         repairs=repair.repairs(session.setup.cache_loads) if repair else None,
         evaluation=evaluations(ledger, rates, _counts_after_warmup(ledger.evaluation)),
         events=list(ledger.events),
@@ -85,6 +87,8 @@ def summarise(session: Session, other_findings: list[Finding]) -> Summary:
 def _counts(account: PhaseAccount, totals: Totals, host_ops: Mapping[str, int]) -> Counts:
     if not _has_counts(account.totals):
         return Counts(steps=totals.steps)
+    if not account.totals.counts_graphs:
+        return Counts(steps=totals.steps, compiles=totals.compiles)
     return Counts(
         steps=totals.steps,
         compiles=totals.compiles,
@@ -136,10 +140,11 @@ def _absent(session: Session, ledger: Ledger) -> Iterator[tuple[FigureName, str]
         why = "every step was warm-up, traced or probed" if is_settled else "compilation has not settled"
         yield FigureName.STEADY_SAMPLES_PER_SECOND, why
     if totals.busy_seconds is None:
-        why = session.recorder.runtime.why_device_time_is_unknown() if totals.on_device else "nothing ran on XLA"
+        why = session.recorder.runtime.why_device_time_is_unknown() if totals.on_device else "nothing ran on a device"
         yield FigureName.DEVICE_BUSY_SECONDS, why
     if totals.on_device and not _has_counts(totals):
-        yield FigureName.COUNTS, "torch_xla's counters were cleared in most steps"
+        cleared = "torch_xla's counters were cleared in most steps"
+        yield FigureName.COUNTS, "this TorchTPU does not count its compiles" if totals.eager else cleared
     if session.publisher.memory.used_bytes is None:
         yield FigureName.MEMORY, "this runtime does not report device memory"
     if rates.flops is None:

@@ -93,7 +93,8 @@ class Tracer:
             self._refuse(phase, "the trace of training was open")
         if self.is_recording and self.window is not None and self.window.phase is phase:
             # It gets its number later: this fetch may only find that there are no more.
-            self._marker = self._marker or self._recorder.runtime.mark(_MARKERS[phase])
+            step = self.window.first.trainer_step + self.window.steps_done
+            self._marker = self._marker or self._recorder.runtime.mark_step(_MARKERS[phase], step)
             self.section(LOADING_SPAN)
 
     def on_batch(self, phase: Phase) -> None:

@@ -9,11 +9,14 @@ HEARTBEAT = "heartbeat.json"
 CAPTURE = "capture.json"
 RANKS = "ranks"
 TRACES = "plugins/profile"
+XPLANE, TORCH_JSON = ".xplane.pb", ".pt.trace.json"  # the traces of XLA's profiler, and of torch.profiler
 WINDOWS_PER_FILE = 1000
 
 ATTEMPT_NAME = re.compile(r"attempt-(\d+)")
 RANK_FILE = re.compile(r"ranks/attempt-(\d+)/rank-(\d+)/(?:summary\.json|windows-(\d+)\.jsonl)")
-TRAINING_TRACE = re.compile(r".*/attempt-\d+_steps-(\d+)-(\d+)(?:_\d+)?/[\w-]+_rank-(\d+)\.xplane\.pb")
+TRAINING_TRACE = re.compile(
+    r".*/attempt-\d+_steps-(\d+)-(\d+)(?:_\d+)?/[\w-]+_rank-(\d+)\.(?:xplane\.pb|pt\.trace\.json)"
+)
 
 
 def rank_folder(attempt: int, rank: int) -> str:
@@ -37,7 +40,7 @@ def is_windows_file(relative: str) -> bool:
 
 
 def is_trace(relative: str) -> bool:
-    return relative.endswith(".xplane.pb")
+    return relative.endswith((XPLANE, TORCH_JSON))
 
 
 def earlier_folder(attempt: int) -> str:
@@ -50,8 +53,8 @@ def trace_session(attempt: int, first_step: int, last_step: int, phase: str) -> 
     return f"{TRACES}/attempt-{attempt:03d}_{unit}-{first_step}-{last_step}"
 
 
-def trace_name(host: str, rank: int) -> str:
-    return f"{_safe(host)}_rank-{rank:05d}.xplane.pb"
+def trace_name(host: str, rank: int, suffix: str = XPLANE) -> str:
+    return f"{_safe(host)}_rank-{rank:05d}{suffix}"
 
 
 def renumbered(relative: str, attempt: int) -> str:

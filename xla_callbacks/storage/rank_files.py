@@ -18,6 +18,8 @@ from xla_callbacks.storage.outbox import Outbox
 
 MAX_ANALYSES = 10  # in a summary: the first and the latest
 
+_HEAD_BYTES = 64  # of a trace
+
 
 class RankFiles:
     """Turns records into files, and puts those into an outbox. The `put_` methods need the outbox's lock."""
@@ -66,7 +68,9 @@ class RankFiles:
     def put_trace(self, data: bytes, first_step: int, last_step: int, phase: Phase) -> None:
         session, taken = layout.trace_session(0, first_step, last_step, phase), {each.path for each in self._traces}
         suffixes = itertools.chain([""], (f"_{again}" for again in itertools.count(2)))  # steps can come twice
-        paths = (f"{session}{suffix}/{layout.trace_name(self._host, self._rank)}" for suffix in suffixes)
+        is_json = b'"schemaVersion"' in data[:_HEAD_BYTES]
+        name = layout.trace_name(self._host, self._rank, layout.TORCH_JSON if is_json else layout.XPLANE)
+        paths = (f"{session}{suffix}/{name}" for suffix in suffixes)
         path = next(path for path in paths if path not in taken)
         entry = TraceEntry(first_step=first_step, last_step=last_step, rank=self._rank, phase=phase, path=path)
         if (request := self.awaited) and phase is Phase.TRAIN and first_step >= request.first_step:

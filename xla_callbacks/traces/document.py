@@ -14,7 +14,7 @@ from xla_callbacks.diagnosis.traces.evidence import HostEvidence
 from xla_callbacks.diagnosis.traces.rules import host_findings
 from xla_callbacks.diagnosis.traces.verdict import verdict
 from xla_callbacks.schema.findings import Finding, in_order
-from xla_callbacks.schema.names import EVAL_MARKER, Kind, Phase, Trainer
+from xla_callbacks.schema.names import EVAL_MARKER, Kind, Phase, RuntimeName, Trainer
 from xla_callbacks.schema.trace import OpClass, TraceAnalysis, known_mean
 from xla_callbacks.traces.buffers import PROGRAMS, largest_programs
 from xla_callbacks.traces.capture import Capture
@@ -56,13 +56,14 @@ def analyse_traces(
     progress: Callable[[int, int], None] | None = None,
     device_kind: str | None = None,
     trainer: Trainer = Trainer.LOOP,
+    runtime: RuntimeName = RuntimeName.XLA,
     on_capture: Callable[[Capture], None] | None = None,
 ) -> TraceAnalysis:
     """Analyse trace files or folders, local or by fsspec URL, as one capture.
 
     `progress` is called with the bytes done and the bytes in all. `device_kind` is the hardware of the run, if the
-    caller knows it, and advice is worded for `trainer`. `on_capture` is shown each file while its events are in
-    memory. Input that cannot be used raises `InputError`.
+    caller knows it, and advice is worded for `trainer` and `runtime`. `on_capture` is shown each file while its events
+    are in memory. Input that cannot be used raises `InputError`.
     """
     files, notes = find_files(paths)
     merged = _MergedFiles(thresholds, on_tpu="TPU" in (device_kind or "").upper())
@@ -81,7 +82,7 @@ def analyse_traces(
         del capture
         done += file.size
     advance(total, 0, 0)
-    return merged.finish(notes, trainer)
+    return merged.finish(notes, trainer, runtime)
 
 
 class _MergedFiles:
@@ -140,10 +141,10 @@ class _MergedFiles:
         if start <= stop:
             self._recorded.append((start, stop))
 
-    def finish(self, notes: list[str], trainer: Trainer) -> TraceAnalysis:
+    def finish(self, notes: list[str], trainer: Trainer, runtime: RuntimeName) -> TraceAnalysis:
         analysis, rankings = self._analysis, self._rankings
         fractions = [device.busy_fraction for device in analysis.devices if device.busy_fraction is not None]
-        analysis.findings = [worded(finding, trainer) for finding in _once_each(analysis.findings)]
+        analysis.findings = [worded(finding, trainer, runtime) for finding in _once_each(analysis.findings)]
         analysis.steps_inferred = any(host.steps_inferred for host in analysis.hosts)
         step_seconds = known_mean(host.step_seconds for host in analysis.hosts)
         analysis.step_seconds = None if step_seconds is None else round(step_seconds, 9)

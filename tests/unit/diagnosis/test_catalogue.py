@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import re
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from xla_callbacks.diagnosis import advice
 from xla_callbacks.diagnosis.advice.catalogue import ENTRIES, Advice, Untestable, worded, words_for
 from xla_callbacks.schema.findings import Finding, Remedy
-from xla_callbacks.schema.names import Kind, Severity, Trainer
+from xla_callbacks.schema.names import Kind, RuntimeName, Severity, Trainer
 
 FILES = {
     each.name: importlib.import_module(f"{advice.__name__}.{each.name}")
@@ -32,7 +33,7 @@ def applied():
         for module in modules
         for case in getattr(module, "CASES", ())
         for entry in (case.entry, *case.also)
-    }
+    } | {("observe_torch", Trainer.LOOP)}  # by tests/torch_runtime/test_choosing.py
 
 
 @pytest.mark.parametrize("trainer", Trainer)
@@ -42,6 +43,33 @@ def test_every_entry_has_words_for_every_trainer(trainer, value):
         words = words_for(Remedy(action, "input_ids", value, 8, 4, 0.25), trainer)
         assert words == words.strip() != "", action
         assert "{" not in words, action
+
+
+# Only rules that need a barrier, a fallback or the graph's text give these, and only torch_xla has those.
+ONLY_ON_XLA = """
+    index_on_device exponent_on_device roll_by_index top_by_mask run_same_ops mask_layers choose_on_device
+    numbers_as_tensor add_barrier add_evaluation_barrier barrier_after_micro_batch copy_in_background trace_once
+    shard_parameter shard_state shard_batch raise_scoped_limit
+""".split()  # noqa: SIM905
+
+
+@pytest.mark.parametrize("trainer", Trainer)
+def test_nobody_without_torch_xla_is_told_to_use_it(trainer):
+    entries = entries_of(set(FILES) - {"fallbacks", "environment"})
+    words = {
+        each.action: words_for(each("xla", 16), trainer, RuntimeName.TORCH)
+        for each in entries
+        if each.action == "trace_use_bfloat16"
+    }
+    words |= {
+        each.action: words_for(each("x", 16, graphs_left=2), trainer, RuntimeName.TORCH)
+        for each in entries
+        if each.action not in words
+    }
+    of_xla = re.compile(
+        r'torch_xla\.|\bx[ms]\.|"xla"|openxla|MpDeviceLoader|barrier|SPMD|install torch_xla|import torch_xla'
+    )
+    assert [action for action, text in words.items() if of_xla.search(text) and action not in ONLY_ON_XLA] == []
 
 
 def test_every_wording_is_applied_by_a_test_or_says_why_not():

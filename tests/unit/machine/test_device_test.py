@@ -48,7 +48,7 @@ ON_A_TPU = {
     ],
 )
 def test_each_fault_is_named(change, broken, tmp_path, monkeypatch):
-    def train(scenario, folder):
+    def train(scenario, folder, runtime):
         weights = "weights" if scenario == "bare" else change.get("run", "weights")
         (folder / device_test.FACTS).write_bytes(encoded(device_test.BareFacts(100.0, weights)))
 
@@ -59,7 +59,7 @@ def test_each_fault_is_named(change, broken, tmp_path, monkeypatch):
 
 def test_a_run_that_crashes_is_reported_and_the_others_are_tried(tmp_path, monkeypatch):
     (script := tmp_path / "crash.py").write_text("raise RuntimeError('the TPU is in use')")
-    monkeypatch.setattr(device_test, "_SCRIPT", script)
+    monkeypatch.setitem(device_test._SCRIPTS, "xla", script)
     checks = list(device_test.examine_device(tmp_path, lambda path: checked(ON_A_TPU, MergedRun)))
     assert [(check.status, "the TPU is in use" in check.message) for check in checks] == [("broken", True)] * 4
 
@@ -84,7 +84,7 @@ def test_a_run_that_hangs_is_ended_with_its_workers(tmp_path, monkeypatch):
             return True
 
     (script := tmp_path / "hang.py").write_text(WITH_A_WORKER)
-    monkeypatch.setattr(device_test, "_SCRIPT", script)
+    monkeypatch.setitem(device_test._SCRIPTS, "xla", script)
     monkeypatch.setattr(subprocess.Popen, "wait", wait_for_the_worker)
     (check,) = device_test.examine_device(tmp_path, lambda path: checked(ON_A_TPU, MergedRun))
     assert (check.status, check.message) == ("broken", "the healthy run did not end within 120 s")

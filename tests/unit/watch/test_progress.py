@@ -58,7 +58,7 @@ def test_a_busy_job_is_not_asked_about_compiles():
 
 def test_a_loop_without_a_plan_counts_through_its_epoch():
     job = Watched()
-    job.session.setup.loaders[TRAIN] = LoaderFacts(TRAIN, batches=30)
+    job.session.setup.loaders[TRAIN] = LoaderFacts(TRAIN, length=30)
     job.steps(30).fetch()
     job.recorder.drop_batch()
     job.events.end_epoch()
@@ -68,7 +68,7 @@ def test_a_loop_without_a_plan_counts_through_its_epoch():
 
 def test_a_running_evaluation_has_a_rate_without_its_compile():
     job = Watched()
-    job.session.setup.loaders[EVAL] = LoaderFacts(EVAL, batches=500)
+    job.session.setup.loaders[EVAL] = LoaderFacts(EVAL, length=500)
     job.events.pause_begin(EVAL)
     job.step(trace=0.1, compile=60.0)
     for _ in range(5):

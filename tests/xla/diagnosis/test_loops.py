@@ -62,7 +62,7 @@ FAULTS = [
     ("loader_stalls_every_fourth_batch", ["input_bound"], "num_workers above 0"),
     ("slow_behind_the_device_loader", ["input_bound"], "raise num_workers from 0"),
     ("loader_slows_down", ["input_bound"], "waiting for input"),
-    ("python_slows_down", ["slowdown"], "tracing the graph grew"),
+    ("python_slows_down", ["slowdown"], "building the graph grew"),
     ("copies_a_table_in_every_step", ["transfer_bound"], "copying to the device"),
     ("has_no_barrier_but_reads", ["missing_barrier"], "each read compiles"),
     ("has_no_barrier", ["missing_barrier"], "nothing runs"),

@@ -1,6 +1,6 @@
 """What an entry of the catalogue is, and how a finding's remedies become its `fix`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
 
 from msgspec.structs import asdict, replace
@@ -23,7 +23,10 @@ class Untestable(Enum):
 
 
 class Advice:
-    """One cure, with its words for each trainer that needs its own. Calling it gives a `Remedy`."""
+    """One cure, with its words for each trainer that needs its own. Calling it gives a `Remedy`.
+
+    Words that name torch_xla need others for the torch runtime: `on_torch`, for all trainers or by trainer.
+    """
 
     def __init__(
         self,
@@ -33,12 +36,14 @@ class Advice:
         lightning: Wording | None = None,
         huggingface: Wording | None = None,
         accelerate: Wording | None = None,
+        on_torch: Wording | Mapping[Trainer, Wording] | None = None,
         untestable: Untestable | None = None,
     ) -> None:
         assert action not in ENTRIES, action
         own = {Trainer.LIGHTNING: lightning, Trainer.HUGGINGFACE: huggingface, Trainer.ACCELERATE: accelerate}
         self.action, self.untestable = action, untestable
         self.wordings = {Trainer.LOOP: wording} | {trainer: words for trainer, words in own.items() if words}
+        self.torch_wordings = on_torch if isinstance(on_torch, Mapping) else on_torch and {Trainer.LOOP: on_torch}
         ENTRIES[action] = self
 
     def __call__(
@@ -53,8 +58,9 @@ class Advice:
         return Remedy(self.action, target, value, current, graphs_left, padding_fraction)
 
 
-def words_for(remedy: Remedy, trainer: Trainer) -> str:
-    wordings = ENTRIES[remedy.action].wordings
+def words_for(remedy: Remedy, trainer: Trainer, runtime: RuntimeName = RuntimeName.XLA) -> str:
+    entry = ENTRIES[remedy.action]
+    wordings = entry.torch_wordings if runtime is RuntimeName.TORCH and entry.torch_wordings else entry.wordings
     wording = wordings.get(trainer, wordings[Trainer.LOOP])
     return wording.format_map(asdict(remedy)) if isinstance(wording, str) else wording(remedy)
 
@@ -63,4 +69,4 @@ def worded(finding: Finding, trainer: Trainer, runtime: RuntimeName = RuntimeNam
     """`finding` with its `fix`. One that another release wrote keeps the words that it has."""
     if not finding.remedies or any(remedy.action not in ENTRIES for remedy in finding.remedies):
         return finding
-    return replace(finding, fix="; ".join(words_for(remedy, trainer) for remedy in finding.remedies))
+    return replace(finding, fix="; ".join(words_for(remedy, trainer, runtime) for remedy in finding.remedies))

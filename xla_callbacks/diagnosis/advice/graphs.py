@@ -3,6 +3,7 @@
 from xla_callbacks.base.text import counted, percent
 from xla_callbacks.diagnosis.advice.catalogue import Advice, Untestable, Wording
 from xla_callbacks.schema.findings import Remedy
+from xla_callbacks.schema.names import Trainer
 
 
 def _with_effect(change: str) -> Wording:
@@ -139,11 +140,22 @@ MOVE_MODEL = Advice(
     lightning='use Trainer(accelerator="tpu")',
     huggingface="install torch_xla, with the same minor version as torch: the Trainer then picks the device itself",
     accelerate="install torch_xla, and pass the model, the optimizer and the loaders through accelerator.prepare()",
+    on_torch={
+        Trainer.LOOP: 'move the model and each batch with .to("tpu"), the model before you create its optimizer',
+        Trainer.LIGHTNING: "Lightning 2.6 cannot use TorchTPU: it needs torch_xla, which runs on torch 2.9 and older",
+        Trainer.HUGGINGFACE: "upgrade transformers and accelerate, and leave use_cpu off: it then picks the TPU",
+        Trainer.ACCELERATE: "upgrade accelerate, and pass the model, the optimizer and the loaders through "
+        "accelerator.prepare()",
+    },
+)
+OBSERVE_TORCH = Advice(
+    "observe_torch", 'or, if it is meant to run there, set profiling_runtime="torch" (--profiling_runtime torch)'
 )
 CACHE_AND_SHORTEN = Advice(
     "cache_and_shorten",
     "unless you do already, keep compiled graphs between runs with torch_xla.runtime.initialize_cache(path), and call "
     "torch_xla.sync() after each micro-batch, so that a graph holds only one",
+    on_torch="compile one repeated block at a time, as with block.compile() for each layer, and not the whole model",
     untestable=Untestable.NEEDS_HARDWARE,  # the CPU backend writes a cache, but cannot load it
 )
 LOOK_AT_TOP_OPS = Advice(

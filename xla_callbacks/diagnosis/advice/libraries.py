@@ -38,6 +38,11 @@ LIGHTNING_PROGRESS_BAR = Advice(
 # transformers and TRL
 
 TOKEN_COUNT = Advice("token_count", "set include_num_input_tokens_seen=False; xla/tokens_per_second needs no read")
+NAN_FILTER = Advice(
+    "nan_filter",
+    "set logging_nan_inf_filter=False; a NaN loss then shows in the log, where it is now left out",
+    untestable=Untestable.NEEDS_HARDWARE,  # the Trainer leaves the check out on XLA, and a CPU has nothing to wait for
+)
 TRAINER_LOGGING = Advice("trainer_logging", "raise logging_steps")
 PACKED_SEQUENCES_CHECK = Advice(
     "packed_sequences_check",
@@ -132,10 +137,12 @@ BACKWARD = Advice(
 
 # Progress bars and loggers
 
-PROGRESS_BAR = Advice("progress_bar", "update its text only on logging steps, in xm.add_step_closure")
-LOGGER = Advice("logger", "log only every 20 steps or so, in xm.add_step_closure")
+_UPDATE_LESS, _LOG_LESS = "update its text only on logging steps", "log only every 20 steps or so"
+PROGRESS_BAR = Advice("progress_bar", f"{_UPDATE_LESS}, in xm.add_step_closure", on_torch=_UPDATE_LESS)
+LOGGER = Advice("logger", f"{_LOG_LESS}, in xm.add_step_closure", on_torch=_LOG_LESS)
 MASK_IN_PLACE_OF_PACKING = Advice(
     "mask_in_place_of_packing",
     'leave the batch padded, and multiply the outputs by mask = (torch.arange(steps) < lengths[:, None]).to("xla"); '
     "that changes the results only of a layer that reads backwards, and its last hidden state",
+    on_torch="keep the lengths on the CPU, where packing needs them",
 )

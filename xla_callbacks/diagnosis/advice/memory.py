@@ -3,6 +3,7 @@
 from xla_callbacks.base.text import percent
 from xla_callbacks.diagnosis.advice.catalogue import Advice, Untestable, Wording
 from xla_callbacks.schema.findings import Remedy
+from xla_callbacks.schema.names import Trainer
 
 # Without a barrier between them, the micro-batches of a step are one graph, which saves nothing.
 _IN_A_LOOP = "torch_xla.sync() after each backward()"
@@ -27,24 +28,26 @@ def _spec(it: Remedy) -> str:
     return f"({', '.join('mesh.axis_names' if each else 'None' for each in cut)}{',' * (len(cut) == 1)})"
 
 
+_SMALLER = {
+    Trainer.LOOP: "try a batch of {size} {was}, with gradients accumulated over {accumulation}",
+    Trainer.LIGHTNING: "try a batch of {size} {was}, accumulate_grad_batches={accumulation}",
+    Trainer.HUGGINGFACE: "try per_device_train_batch_size={size} {was}, gradient_accumulation_steps={accumulation}",
+    Trainer.ACCELERATE: "try a batch of {size} {was}, gradient_accumulation_steps={accumulation}",
+}
+_TIMES_SMALLER = "try a batch {value} times smaller ({target}), with {value} times the gradient accumulation"
+
 SMALLER_BATCH = Advice(
     "smaller_batch",
-    _smaller_batch("try a batch of {size} {was}, with gradients accumulated over {accumulation} and " + _IN_A_LOOP),
-    lightning=_smaller_batch(
-        "try a batch of {size} {was}, accumulate_grad_batches={accumulation} and " + _IN_LIGHTNING
-    ),
-    huggingface=_smaller_batch(
-        "try per_device_train_batch_size={size} {was}, gradient_accumulation_steps={accumulation} and "
-        + _IN_HUGGINGFACE
-    ),
-    accelerate=_smaller_batch(
-        "try a batch of {size} {was}, gradient_accumulation_steps={accumulation} and " + _IN_A_LOOP
-    ),
+    _smaller_batch(f"{_SMALLER[Trainer.LOOP]} and {_IN_A_LOOP}"),
+    lightning=_smaller_batch(f"{_SMALLER[Trainer.LIGHTNING]} and {_IN_LIGHTNING}"),
+    huggingface=_smaller_batch(f"{_SMALLER[Trainer.HUGGINGFACE]} and {_IN_HUGGINGFACE}"),
+    accelerate=_smaller_batch(f"{_SMALLER[Trainer.ACCELERATE]} and {_IN_A_LOOP}"),
+    on_torch={trainer: _smaller_batch(words) for trainer, words in _SMALLER.items()},
 )
 SMALLER_BATCH_BY = Advice(
     "smaller_batch_by",
-    "try a batch {value} times smaller ({target}), with {value} times the gradient accumulation and a "
-    "torch_xla.sync() after each micro-batch",
+    f"{_TIMES_SMALLER} and a torch_xla.sync() after each micro-batch",
+    on_torch=_TIMES_SMALLER,
     untestable=Untestable.NEEDS_HARDWARE,
 )
 SMALLER_EVALUATION_BATCH = Advice(
@@ -72,10 +75,16 @@ CHECKPOINT_LAYERS = Advice(
     f"{_RECOMPUTE} call each layer as checkpoint(layer, x), except those whose x needs no gradient, such as the first, "
     "which would stop learning",
     huggingface=f"{_RECOMPUTE} model._set_gradient_checkpointing(True, checkpoint)",
+    on_torch={
+        Trainer.LOOP: "recompute activations: call each layer as "
+        "torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)",
+        Trainer.HUGGINGFACE: "recompute activations with gradient_checkpointing=True",
+    },
 )
 HALVE_ACTIVATIONS = Advice(
     "halve_activations",
     'halve the f32 activations, with the forward pass under torch.autocast("xla", dtype=torch.bfloat16)',
+    on_torch="halve the f32 activations, with the forward pass under torch.autocast(device.type, dtype=torch.bfloat16)",
 )
 HALVE_WEIGHTS = Advice(
     "halve_weights",
@@ -85,6 +94,8 @@ SHARD_MODEL = Advice(
     "shard_model",
     "the weights and their state leave too little room for any batch: shard them over more devices with SPMD "
     "(mark_sharding, or FSDPv2), or train fewer of them, as LoRA does",
+    on_torch="the weights and their state leave too little room for any batch: shard them over more devices with FSDP "
+    "(torch.distributed.fsdp.fully_shard), or train fewer of them, as LoRA does",
     untestable=Untestable.NEEDS_HARDWARE,
 )
 CHANGE_THE_OP = Advice(

@@ -40,7 +40,7 @@ MORE_WORK_PER_STEP = Advice(
     huggingface="give the device more work with a larger per_device_train_batch_size, which changes the training "
     "unless you lower gradient_accumulation_steps to match",
 )
-TRACE_ONCE = Advice("trace_once", 'or trace the model only once, with torch.compile(model, backend="openxla")')
+TRACE_ONCE = Advice("trace_once", 'or build the graph only once, with torch.compile(model, backend="openxla")')
 
 CHECK_DATA_SOURCE = Advice(
     "check_data_source",
@@ -70,6 +70,8 @@ USE_LESS_MEMORY = Advice(
     "use_less_memory",
     "use a smaller batch and accumulate, with torch_xla.sync() after each micro-batch; or, where you do not yet, train "
     "in bfloat16, recompute activations with checkpoint from torch_xla.utils.checkpoint, or shard the model",
+    on_torch="use a smaller batch and accumulate; or, where you do not yet, train in bfloat16, recompute activations "
+    "with torch.utils.checkpoint, or shard the model with FSDP",
     untestable=Untestable.NEEDS_HARDWARE,
 )
 FIND_KEPT_TENSORS = Advice(
@@ -91,6 +93,7 @@ CHECK_LOADER_STACKS = Advice(
 FIND_ABSENT_RANK = Advice(
     "find_absent_rank",
     "if it waits in a read or a barrier, another rank may never have arrived: xla-callbacks report names it",
+    on_torch="if it waits in a read or a collective, a rank may never have arrived: xla-callbacks report names it",
     untestable=Untestable.WHERE_TO_LOOK,
 )
 READ_STACKS = Advice(

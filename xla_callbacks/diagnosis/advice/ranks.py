@@ -34,6 +34,7 @@ TENSOR_CODE_ON_ALL_RANKS = Advice(
     "tensor_code_on_all_ranks",
     "run tensor code on all ranks or none: for rank 0's log, call xm.add_step_closure on every rank, and test the rank "
     "inside the closure",
+    on_torch="run tensor code on all ranks or none",
 )
 SAME_BATCH_COUNT_ON_ALL_RANKS = Advice(
     "same_batch_count_on_all_ranks",

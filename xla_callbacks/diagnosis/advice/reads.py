@@ -1,13 +1,18 @@
 """Cures for the user's own reads and waits."""
 
 from xla_callbacks.diagnosis.advice.catalogue import Advice
+from xla_callbacks.schema.names import Trainer
+
+_KEEP = "keep it as a tensor (total += value.detach()), and read it only on logging steps"
+_IN_LIGHTNING = "pass the tensor itself to self.log(), or add it up on the device and read it once per epoch"
+_IN_HUGGINGFACE = f"{_KEEP}, in a callback's on_log"
 
 READ_LATER = Advice(
     "read_later",
-    "keep it as a tensor (total += value.detach()), and read it only on logging steps, in xm.add_step_closure",
-    lightning="pass the tensor itself to self.log(), or add it up on the device and read it once per epoch",
-    huggingface="keep it as a tensor (total += value.detach()), and read it only on logging steps, in a callback's "
-    "on_log",
+    f"{_KEEP}, in xm.add_step_closure",
+    lightning=_IN_LIGHTNING,
+    huggingface=_IN_HUGGINGFACE,
+    on_torch={Trainer.LOOP: _KEEP, Trainer.LIGHTNING: _IN_LIGHTNING, Trainer.HUGGINGFACE: _IN_HUGGINGFACE},
 )
 DECIDE_ON_DEVICE = Advice(
     "decide_on_device",
@@ -49,5 +54,5 @@ CLOSURE_LESS_OFTEN = Advice("closure_less_often", "add the closure only on loggi
 REMOVE_WAIT = Advice("remove_wait", "remove the wait; the rates here are measured without one")
 FIX_ALL_READS = Advice(
     "fix_all_reads",
-    "the time is only gained once every host_sync warning is fixed, since one read keeps the host waiting",
+    "this run has other reads too, and gets faster only once all are gone, since any one makes the host wait",
 )

@@ -1,14 +1,18 @@
 """Cures for what a trace shows."""
 
-from xla_callbacks.diagnosis.advice.catalogue import Advice, Wording
+from xla_callbacks.diagnosis.advice.catalogue import Advice
 from xla_callbacks.schema.findings import Remedy
+from xla_callbacks.schema.names import Trainer
 from xla_callbacks.schema.trace import Framework
 
 
-def _by_framework(*, torch_xla: str, torch: str, jax: str) -> Wording:
+def _by_framework(action: str, *, torch_xla: str, torch: str, jax: str, **by_trainer: str) -> Advice:
     """A trace can come from any framework. A remedy's `target` names it, if the trace shows which."""
     words: dict[str | None, str] = {Framework.TORCH: torch, Framework.JAX: jax}
-    return lambda remedy: words.get(remedy.target, torch_xla)
+    advice = Advice(action, lambda remedy: words.get(remedy.target, torch_xla))
+    advice.wordings |= {Trainer(name): own for name, own in by_trainer.items()}
+    advice.torch_wordings = advice.wordings | {Trainer.LOOP: torch}  # TorchTPU's traces do not show it
+    return advice
 
 
 def _autocast(remedy: Remedy) -> str:
@@ -29,19 +33,18 @@ TRACE_THE_DEVICE = Advice(
     "trace_the_device",
     "trace inside the process that drives the TPU, over steps that run a graph, and check that libtpu is "
     "the version that torch_xla asks for",
+    on_torch="trace inside the process that drives the device, over steps that use it",
 )
 LOAD_IN_WORKERS = Advice(
     "trace_load_in_workers",
     "raise the DataLoader's num_workers and prefetch_factor, and do heavy preprocessing ahead of the run; an "
     "IterableDataset must split its data among the workers",
 )
-COPY_IN_BACKGROUND = Advice(
+COPY_IN_BACKGROUND = _by_framework(
     "trace_copy_in_background",
-    _by_framework(
-        torch_xla=f"copy batches in the background with MpDeviceLoader, {_SEND_LESS}",
-        torch=f"give the DataLoader pin_memory=True and copy with non_blocking=True, {_SEND_LESS}",
-        jax=f"call jax.device_put on the next batch before this step ends, {_SEND_LESS}",
-    ),
+    torch_xla=f"copy batches in the background with MpDeviceLoader, {_SEND_LESS}",
+    torch=f"give the DataLoader pin_memory=True and copy with non_blocking=True, {_SEND_LESS}",
+    jax=f"call jax.device_put on the next batch before this step ends, {_SEND_LESS}",
 )
 KEEP_ON_DEVICE = Advice(
     "keep_in_device_memory",
@@ -52,13 +55,11 @@ HIDE_COLLECTIVES = Advice(
     "give each device more work between collectives (a larger batch, or gradient accumulation), reduce "
     "gradients in bfloat16, and look for a slow rank that the others wait for",
 )
-FEED_THE_DEVICE = Advice(
+FEED_THE_DEVICE = _by_framework(
     "trace_feed_the_device",
-    _by_framework(
-        torch_xla=f'{_MORE_WORK} torch.compile(model, backend="openxla")',
-        torch=f"{_MORE_WORK} torch.compile",
-        jax=f"{_MORE_WORK} jax.jit around the whole step",
-    ),
+    torch_xla=f'{_MORE_WORK} torch.compile(model, backend="openxla")',
+    torch=f"{_MORE_WORK} torch.compile",
+    jax=f"{_MORE_WORK} jax.jit around the whole step",
     lightning=_LARGER_BATCH,
     huggingface=_LARGER_BATCH,
     accelerate=_LARGER_BATCH,
@@ -74,6 +75,10 @@ USE_BFLOAT16 = Advice(
     huggingface="train in bfloat16 with --bf16",
     accelerate='train in bfloat16 with Accelerator(mixed_precision="bf16")',
 )
+# A trace that does not show its framework is taken for torch_xla's, unless its run says otherwise.
+USE_BFLOAT16.torch_wordings = USE_BFLOAT16.wordings | {
+    Trainer.LOOP: lambda remedy: _autocast(remedy).replace('"xla"', "device.type")
+}
 USE_FLOAT16 = Advice(
     "trace_use_float16",
     'this GPU has no bfloat16, so run the forward pass under torch.autocast("cuda", dtype=torch.float16) and scale '
@@ -88,13 +93,11 @@ MORE_WORK_PER_BYTE = Advice(
     "do more arithmetic for each byte: a larger batch if those ops mostly read weights, or else wider layers and "
     "smaller activations (downsample earlier, or use a fused attention kernel)",
 )
-HOLD_LESS = Advice(
+HOLD_LESS = _by_framework(
     "trace_hold_less",
-    _by_framework(
-        torch_xla=f"{_SMALLER_BATCH} checkpoint from torch_xla.utils.checkpoint; each micro-batch needs a barrier",
-        torch=f"{_SMALLER_BATCH} torch.utils.checkpoint.checkpoint",
-        jax=f"{_SMALLER_BATCH} jax.checkpoint",
-    ),
+    torch_xla=f"{_SMALLER_BATCH} checkpoint from torch_xla.utils.checkpoint; each micro-batch needs a barrier",
+    torch=f"{_SMALLER_BATCH} torch.utils.checkpoint.checkpoint",
+    jax=f"{_SMALLER_BATCH} jax.checkpoint",
     huggingface="lower --per_device_train_batch_size and raise --gradient_accumulation_steps to match",
     lightning="lower the batch size and raise Trainer(accumulate_grad_batches=...) to match",
 )

@@ -21,7 +21,9 @@ def job_findings(paces: Sequence[RankPace], missing: Sequence[int], thresholds: 
     ranks = [pace.rank for pace in paces]
     lead = ranks[0].summary
     compared = [*stragglers(paces, thresholds), *divergences(ranks, thresholds)]
-    findings = [worded(finding, lead.trainer) for finding in compared if finding.kind not in lead.silenced]
+    findings = [
+        worded(finding, lead.trainer, lead.runtime) for finding in compared if finding.kind not in lead.silenced
+    ]
     if stalls := latest_stall(ranks):
         findings.append(job_stall(stalls, ranks, missing))
     for rank in ranks:

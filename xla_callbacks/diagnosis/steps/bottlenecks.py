@@ -41,7 +41,7 @@ def _finding(kind: Kind, evidence: Evidence, bottleneck: Bottleneck, *remedies: 
     # Steps that compiled or were traced paid the same, but were not judged.
     lost = bottleneck.seconds_lost * (evidence.steps - evidence.compiles.steps) / evidence.undisturbed.steps
     message = f"{percent(seconds / totals.seconds)} of each {evidence.noun[0]} ({duration(seconds / totals.steps)})"
-    message += f" goes to {part.label}"
+    message += f" goes to {evidence.setup.label_of(part)}"
     if totals.busy_seconds is not None:
         message += f", and the device is busy for {percent(totals.busy / totals.seconds)}"
     is_tiny = bottleneck.usual.spent(part) / bottleneck.usual.steps < evidence.thresholds.tiny_step_seconds
@@ -52,7 +52,7 @@ def _finding(kind: Kind, evidence: Evidence, bottleneck: Bottleneck, *remedies: 
         remedies=remedies,
         count=totals.steps,
         seconds_lost=min(lost, evidence.totals.spent(part)),
-        cost_method=f"the time spent {part.label}, as far as the device was idle",
+        cost_method=f"the time spent {evidence.setup.label_of(part)}, as far as the device was idle",
         first_step=bottleneck.first_step,
         stopped_step=bottleneck.stopped_at,
     )

@@ -47,7 +47,7 @@ def find(evidence: Evidence) -> list[Finding]:
     if rare:
         calls = sum(evidence.host_ops[op].count for op in rare)
         first = min(evidence.host_ops[op].first_step or 0 for op in rare)
-        message = f"{', '.join(rare)} ran on the CPU, but not in step after step"
+        message = f"{', '.join(rare)} ran on the CPU, but only in a few steps"
         findings.append(Finding(Kind.CPU_FALLBACK, Severity.INFO, message, count=calls, first_step=first, topic="once"))
     return findings
 
@@ -72,7 +72,7 @@ def _finding(evidence: Evidence, ops: list[str]) -> Finding:
     verb = "has no XLA lowering and runs" if len(ops) == 1 else "have no XLA lowering and run"
     message = f"{', '.join(ops)} {verb} on the CPU, which cuts the graph, {wording.in_which_steps(evidence, most)}"
     if all("_backward" in op for op in ops):
-        message += "; the forward op is lowered, but its gradient is not"
+        message += "; XLA can run the forward op, but not its gradient"
     return Finding(
         Kind.CPU_FALLBACK,
         wording.by_cost(evidence, lost),

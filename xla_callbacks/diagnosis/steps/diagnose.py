@@ -1,5 +1,6 @@
 """Keeps the evidence of a running job, and runs the rules whose evidence exists."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
@@ -8,6 +9,7 @@ from xla_callbacks.base.faults import Faults
 from xla_callbacks.base.thresholds import Thresholds
 from xla_callbacks.diagnosis.advice.catalogue import worded
 from xla_callbacks.diagnosis.steps import (
+    blocking_reads,
     bottlenecks,
     cpu_fallback,
     host_sync,
@@ -15,11 +17,11 @@ from xla_callbacks.diagnosis.steps import (
     padding_waste,
     pauses,
     projection,
-    recompilation,
     replication,
     silent_faults,
     slow_graphs,
     slowdown,
+    torch_compile,
 )
 from xla_callbacks.diagnosis.steps.compile_causes import all_causes
 from xla_callbacks.diagnosis.steps.evidence import Evidence, Setup
@@ -29,17 +31,26 @@ from xla_callbacks.measure.ledger import Measured
 from xla_callbacks.runtime.protocol import Observable
 from xla_callbacks.schema.findings import Finding
 from xla_callbacks.schema.names import CompileCause, Kind, Phase, Severity
+from xla_callbacks.schema.records import CompilerNote
 from xla_callbacks.schema.run import CompilesOfCause
 
+_MOST_WAITING_NOTES = 4096
+
 Rule = Callable[[Evidence], list[Finding]]
+
+
+def _reads(evidence: Evidence) -> list[Finding]:
+    return host_sync.find(evidence) if Observable.READS in evidence.setup.observable else blocking_reads.find(evidence)
+
 
 # Each with what the runtime must be able to observe for it.
 RULES: dict[Kind, tuple[Rule, Observable]] = {
     Kind.NOT_ON_XLA: (silent_faults.not_on_xla, Observable.NOTHING),
     Kind.MISSING_BARRIER: (silent_faults.missing_barrier, Observable.BARRIERS),
     Kind.CPU_FALLBACK: (cpu_fallback.find, Observable.FALLBACKS),
-    Kind.RECOMPILATION: (recompilation.find, Observable.COMPILES),
-    Kind.HOST_SYNC: (host_sync.find, Observable.READS),
+    Kind.RECOMPILATION: (torch_compile.recompiles, Observable.COMPILES),
+    Kind.GRAPH_BREAK: (torch_compile.graph_breaks, Observable.COMPILES),
+    Kind.HOST_SYNC: (_reads, Observable.NOTHING),
     Kind.SLOW_COMPILE: (slow_graphs.slow_compile, Observable.COMPILES),
     Kind.SLOW_EXECUTION: (slow_graphs.slow_execution, Observable.DEVICE_TIME),
     Kind.INPUT_BOUND: (bottlenecks.input_bound, Observable.NOTHING),
@@ -64,8 +75,14 @@ class Diagnosis:
         self.findings: list[Finding] = []
         self.compile_causes: list[CompilesOfCause] = []
         self._silenced, self._faults = silenced, faults
+        self._notes: deque[CompilerNote] = deque(maxlen=_MOST_WAITING_NOTES)  # whose steps have not finished
 
-    def add(self, measured: Measured, *, is_last: bool = False) -> None:
+    def add(self, measured: Measured, notes: Sequence[CompilerNote] = (), *, is_last: bool = False) -> None:
+        self._notes += notes
+        for step in measured.steps if self._notes else ():
+            while self._notes and self._notes[0].time <= step.host_end:
+                with self._faults.guard("following torch.compile"):
+                    self.evidence[step.phase].compiled_code.add(self._notes.popleft(), step)
         compiles = sum(evidence.totals.compiles for evidence in self.evidence.values())
         for phase, evidence in self.evidence.items():
             evidence.add([step for step in measured.steps if step.phase is phase])
@@ -106,7 +123,7 @@ def diagnose(phases: Sequence[Evidence], silenced: Sequence[str], faults: Faults
     with faults.guard("weighing and projecting findings"):
         padding_waste.agree_with_recompiles(causes, phases[0])
         projection.project_costs(causes, phases[0])
-    return [worded(finding, phases[0].setup.trainer) for finding in causes]
+    return [worded(finding, phases[0].setup.trainer, phases[0].setup.runtime) for finding in causes]
 
 
 def _apply_rules(evidence: Evidence, faults: Faults) -> list[Finding]:

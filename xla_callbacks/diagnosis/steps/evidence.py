@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from xla_callbacks.base.thresholds import Thresholds
 from xla_callbacks.diagnosis.steps.accounts import Accounts
 from xla_callbacks.diagnosis.steps.compile_causes import START_UP_STEPS, CompileCauses
+from xla_callbacks.diagnosis.steps.compiled_code import CompiledCode
 from xla_callbacks.diagnosis.steps.occurrences import Occurrences
 from xla_callbacks.diagnosis.steps.trends import (
     BLOCK_STEPS,
@@ -45,6 +46,9 @@ class Setup:
     def is_sharded(self) -> bool:
         return self.topology.mode is Mode.SPMD
 
+    def label_of(self, part: Part) -> str:
+        return part.label_on(self.runtime, on_cpu=self.topology.device_kind == "cpu")
+
 
 @dataclass
 class SlowEvents:
@@ -76,6 +80,7 @@ class Evidence:
 
         self._max_gap = 1 / max(thresholds.recurring_fraction, 1e-6)
         self.causes = CompileCauses(log_interval)
+        self.compiled_code = CompiledCode()
         self.start_up = NOTHING
         self.compiles = Occurrences(lead_in=self._max_gap)  # after start-up
         self.unexplained_compiles = Occurrences(self._max_gap)  # those that no new batch shape explains
@@ -150,7 +155,7 @@ class Evidence:
             self._add_interruptions(step)
         if step.longest_execution > self.thresholds.slow_execution_seconds:
             self.slow_executions.add(step.longest_execution, step.trainer_step)
-        if not totals.barriers and totals.tensors and (totals.compiles or not totals.executions):
+        if not (totals.barriers or totals.eager) and totals.tensors and (totals.compiles or not totals.executions):
             self.without_barrier.add(step, 1)
             self.longest_without_barrier = max(self.longest_without_barrier, self.without_barrier.streak)
         if step.steps_since_start <= START_UP_STEPS:

@@ -101,7 +101,7 @@ def _located(evidence: Evidence, known: LibraryBehaviour | None, group: list[Obs
         message += f": {why.format_map(main.reading._asdict())}"
     elif _is_bulk(main):
         message += f": {size(sum(each.bytes for each in group) / probed)} a {evidence.noun[0]}"
-    own_remedies = tuple(dict.fromkeys(map(_remedy, group)))[:_MOST_REMEDIES]
+    own_remedies = tuple(dict.fromkeys(map(remedy_for, group)))[:_MOST_REMEDIES]
     on_a_cpu = evidence.setup.topology.device_kind == "cpu"
     return Finding(
         Kind.HOST_SYNC,
@@ -131,7 +131,7 @@ def _is_bulk(read: Observation) -> bool:
     return read.bytes >= _BULK_BYTES * read.count
 
 
-def _remedy(read: Observation) -> Remedy:
+def remedy_for(read: Observation) -> Remedy:
     if read.moment is Moment.CLOSURE:
         return advice.CLOSURE_LESS_OFTEN()
     if read.reading.style in _UNASKED:

@@ -7,9 +7,11 @@ from xla_callbacks.diagnosis.steps.compile_causes import START_UP_STEPS
 from xla_callbacks.diagnosis.steps.evidence import Evidence
 from xla_callbacks.diagnosis.steps.occurrences import Occurrences
 from xla_callbacks.runtime.protocol import Observable
-from xla_callbacks.schema.names import Kind
+from xla_callbacks.schema.names import Kind, Phase
 
 _STEPS_OF_WAITING = 5
+# On an eager device nothing shows that there are reads, so we look after these steps, for a few at a time.
+_LOOKS_AFTER, _STEPS_OF_A_LOOK = (4, 64, 512, 4096, 32768), 4
 
 
 class Question(NamedTuple):
@@ -19,10 +21,14 @@ class Question(NamedTuple):
     kind: Kind  # of the finding that waits for the answer
     step: int | None = None  # the `steps_since_start` at which to look; None for at once
     is_a_hunch: bool = False  # healthy runs show it too, so one short look must do
+    steps: int = 0  # if the probe is to take just that many
 
 
 def open_questions(evidence: Evidence) -> list[Question]:
     seen, now, questions = evidence.observations, evidence.steps, []
+    if Observable.BLOCKING_READS in evidence.setup.observable and evidence.phase is Phase.TRAIN:
+        latest = [steps for steps in _LOOKS_AFTER if steps <= now][-1:]
+        return [Question(("look", each), Kind.HOST_SYNC, is_a_hunch=True, steps=_STEPS_OF_A_LOOK) for each in latest]
     if Observable.LINES not in evidence.setup.observable or evidence.without_barrier.within(1, now):
         return []
     compiles = evidence.unexplained_compiles

@@ -36,8 +36,8 @@ def _after_start_up(evidence: Evidence) -> list[Finding]:
     compiles, recurs, shapes_vary = evidence.compiles, is_recurring(evidence), len(evidence.shapes) > 1
     if not (recurs or compiles.steps >= 3 or (compiles.steps and shapes_vary)):
         return []
-    by_batch = _batches_explain_them(evidence)
-    why = _explain_by_batch(evidence) if by_batch else _explain_by_line(evidence)
+    by_batch = batches_explain_them(evidence)
+    why = explain_by_batch(evidence) if by_batch else _explain_by_line(evidence)
     change = evidence.observations.graphs.change
     from_cache = 2 * evidence.setup.cache_loads > evidence.totals.compiles
     did = "loaded a new graph from the persistent cache" if from_cache else "compiled a new graph"
@@ -95,7 +95,7 @@ def _at_start_up(evidence: Evidence) -> list[Finding]:
     ]
 
 
-def _batches_explain_them(evidence: Evidence) -> bool:
+def batches_explain_them(evidence: Evidence) -> bool:
     are_mostly_new = 2 * evidence.unexplained_compiles.steps <= evidence.compiles.steps
     return len(evidence.shapes) > 1 and (are_mostly_new or batch_remedies.mixes_explain_the_compiles(evidence))
 
@@ -130,7 +130,7 @@ def _new_shapes_keep_coming(evidence: Evidence) -> bool:
 def read_behind_the_compiles(evidence: Evidence) -> Observation | None:
     """The read whose value is compiled into the graph, or which compiles a graph of its own each time."""
     seen = evidence.observations
-    if _batches_explain_them(evidence):
+    if batches_explain_them(evidence):
         return None
     if (change := seen.graphs.change) is None or not seen.graphs.confirmations:
         compiling = [read for read in seen.reads.values() if read.compiles >= 2 and read.compiles >= read.count / 2]
@@ -201,7 +201,7 @@ def _describe_change(change: GraphChange) -> tuple[str, Remedy]:
     return f"{op} runs more often in some steps than in others", advice.RUN_SAME_OPS()
 
 
-def _explain_by_batch(evidence: Evidence) -> _Explanation:
+def explain_by_batch(evidence: Evidence) -> _Explanation:
     varying = padding.variations(evidence.shapes)
     if not varying:
         kinds = [{(array.path, len(array.shape), array.dtype) for array in arrays} for arrays in evidence.shapes]
@@ -218,6 +218,10 @@ def _explain_by_batch(evidence: Evidence) -> _Explanation:
 
 def _describe_variation(variation: padding.Variation, *, is_capped: bool) -> str:
     sizes, paths = set(variation.sizes), variation.paths
-    others = f" (and {', '.join(paths[1:4])}{', ...' if len(paths) > 4 else ''})" if len(paths) > 1 else ""
+    others = (
+        f" (and {', '.join(paths[1:4])}{f' and {len(paths) - 4} more' if len(paths) > 4 else ''})"
+        if len(paths) > 1
+        else ""
+    )
     count = f"{'at least ' if is_capped else ''}{len(sizes)} sizes"
     return f"{paths[0]}{others} changes in dimension {variation.dimension}: {count} from {min(sizes)} to {max(sizes)}"

@@ -6,7 +6,7 @@ from xla_callbacks.diagnosis.advice import graphs as advice
 from xla_callbacks.diagnosis.steps import wording
 from xla_callbacks.diagnosis.steps.evidence import Evidence
 from xla_callbacks.schema.findings import Finding, Remedy
-from xla_callbacks.schema.names import Kind, Phase, Severity, Trainer
+from xla_callbacks.schema.names import Kind, Phase, RuntimeName, Severity, Trainer
 
 _STEPS_TO_BE_SURE = 3
 _LONG_EVALUATION = 5  # times the threshold
@@ -16,7 +16,11 @@ def not_on_xla(evidence: Evidence) -> list[Finding]:
     setup, totals = evidence.setup, evidence.totals
     if evidence.steps < _STEPS_TO_BE_SURE and not evidence.is_final:
         return []
-    if setup.model_device not in (None, "xla") and totals.executions < evidence.steps:
+    if totals.eager:
+        return []
+    if setup.runtime is RuntimeName.TORCH:  # TorchTPU is there, and torch_xla is not in use
+        message = "the model is on the CPU, not on the TPU"
+    elif setup.model_device not in (None, "xla") and totals.executions < evidence.steps:
         message = f"the model is on {setup.model_device}, not on an XLA device"
     elif not setup.observable:
         message = "torch_xla is not in use, so nothing runs on an XLA device"
@@ -29,7 +33,7 @@ def not_on_xla(evidence: Evidence) -> list[Finding]:
             Kind.NOT_ON_XLA,
             Severity.CRITICAL,
             f"{message}; only throughput is measured",
-            remedies=(advice.MOVE_MODEL(),),
+            remedies=(advice.MOVE_MODEL(), *[advice.OBSERVE_TORCH()] * (not setup.observable)),
             count=evidence.steps,
             first_step=evidence.first_step,
         )
@@ -76,4 +80,8 @@ def _without_barrier(evidence: Evidence) -> tuple[Severity, str, tuple[Remedy, .
             f"one graph holds {longest + 1} of them",
             (advice.BARRIER_AFTER_MICRO_BATCH(), *declare),
         )
-    return Severity.CRITICAL, "the graph only grows, nothing runs, and the rates measure tracing alone", (add,)
+    return (
+        Severity.CRITICAL,
+        "the graph only grows, nothing runs, and the rates measure only the time to build it",
+        (add,),
+    )

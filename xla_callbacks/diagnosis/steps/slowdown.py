@@ -30,8 +30,8 @@ def find(evidence: Evidence) -> list[Finding]:
         Finding(
             Kind.SLOWDOWN,
             Severity.INFO if trend.recovered else wording.by_cost(evidence, lost),
-            f"the rate fell by {percent(1 - kept)} from step {trend.first_step} on: {part.label} grew from "
-            f"{duration(was)} to {duration(now)} a step",
+            f"the rate fell by {percent(1 - kept)} from step {trend.first_step} on: "
+            f"{evidence.setup.label_of(part)} grew from {duration(was)} to {duration(now)} a step",
             remedies=(_CURES[part](),),
             count=after.steps,
             seconds_lost=lost,

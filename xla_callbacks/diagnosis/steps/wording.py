@@ -12,6 +12,7 @@ from xla_callbacks.schema.findings import Site
 from xla_callbacks.schema.names import Severity
 
 _MAX_SITES = 10
+_NEARLY_WHOLE = 0.05
 
 
 def sites_of(observations: Iterable[Observation]) -> list[Site]:
@@ -55,6 +56,12 @@ def in_which_steps(evidence: Evidence, seen: Occurrences) -> str:
 
 
 def how_often(evidence: Evidence, seen: Occurrences, count: int) -> str:
-    """'once in every step', '2.5 times in 16 of 64 steps'."""
-    times = round(count / max(seen.steps, 1), 1)
-    return f"{'once' if times == 1 else 'twice' if times == 2 else f'{times:g} times'} {in_which_steps(evidence, seen)}"
+    """'once in every step', 'twice per step, in 16 of 64 steps', '15 times in all, in 8 of 63 steps'."""
+    each, where, noun = count / max(seen.steps, 1), in_which_steps(evidence, seen), evidence.noun[0]
+    whole = max(1, round(each))
+    times = {1: "once", 2: "twice"}.get(whole, f"{whole:,} times")
+    if where.startswith("in every"):
+        return f"{'' if abs(each - whole) < _NEARLY_WHOLE else 'about '}{times} {where}"
+    if each == 1:
+        return where
+    return f"{times} per {noun}, {where}" if each == whole else f"{count:,} times in all, {where}"

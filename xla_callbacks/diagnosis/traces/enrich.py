@@ -33,7 +33,7 @@ def with_trace_findings(summary: AnySummary, thresholds: Thresholds | None = Non
     known = [_as_info(found) if found.identity in rare else found for found in summary.findings]
     added, present = [], {found.identity for found in known}
     for key, seen in repeats.items():
-        worst = worded(in_order(seen)[0], summary.trainer)
+        worst = worded(in_order(seen)[0], summary.trainer, summary.runtime)
         if key in present or _silenced(worst, summary) or _contradicted(worst, summary, thresholds):
             continue
         is_doubtful = key in rare or _unconfirmed(worst, summary) or _compiles_were_judged(worst, summary)

@@ -17,5 +17,5 @@ def report_on(document: Summary | TraceAnalysis, location: str) -> Report:
 
 def _viewer(location: str) -> Command | None:
     """xprof opens the folder above `plugins/profile`. It has no command for a file that lies elsewhere."""
-    folder, found, _ = f"/{location}".rpartition("/plugins/profile")
-    return viewer_command(folder[1:] or ".") if found else None
+    folder, found, rest = f"/{location}".rpartition("/plugins/profile")
+    return viewer_command(folder[1:] or ".", f"{found[1:]}{rest}") if found else None

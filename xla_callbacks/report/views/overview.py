@@ -184,7 +184,7 @@ def step_breakdown(run: Summary) -> Breakdown | Note | None:
 
 def trace_pointer(run: Summary, location: str) -> Command | Note:
     if run.traces:
-        return viewer_command(location)
+        return viewer_command(location, run.traces[0].path)
     if only_evaluated(run):
         how = "set profiling_steps_eval to the number of batches to record"
     else:

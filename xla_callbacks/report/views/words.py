@@ -5,6 +5,7 @@ import time
 
 from xla_callbacks.base.text import ABSENT
 from xla_callbacks.report.blocks import Command, ReportBlock, Section
+from xla_callbacks.storage.layout import TORCH_JSON
 
 _YEAR_3000 = 32_503_680_000  # not every platform can write a later date
 
@@ -40,7 +41,10 @@ def quoted(path: str) -> str:
     return shlex.quote(f"./{path}" if path.startswith("-") else path)
 
 
-def viewer_command(folder: str) -> Command:
+def viewer_command(folder: str, trace: str) -> Command:
+    """`trace` is the path of one inside the run's `folder`. xprof does not open torch.profiler's JSON."""
+    if trace.endswith(TORCH_JSON):
+        return Command("Open in ui.perfetto.dev", f"{folder}/{trace}")
     return Command("Open the trace", f"xprof --logdir {quoted(folder)}")
 
 

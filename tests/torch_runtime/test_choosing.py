@@ -1,0 +1,55 @@
+"""Which runtime a run gets."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.torch_runtime import jobs
+from tests.xla.harness import alarms, fresh
+from xla_callbacks import Profiler
+
+
+@pytest.mark.parametrize("front_end", ["loop", "huggingface"])
+@pytest.mark.parametrize("wanted", ["auto", "xla"])
+def test_a_model_on_the_cpu_is_not_on_xla_unless_torch_was_asked_for(front_end, wanted):
+    (finding,) = alarms(fresh(jobs.train, front_end, profiling_runtime=wanted).value["summary"])
+    assert (finding["kind"], finding["severity"]) == ("not_on_xla", "critical")
+    assert 'profiling_runtime="torch"' in finding["fix"]  # which test_front_ends.py follows
+
+
+def beside_torch_tpu():
+    import types
+
+    sys.modules["torch_tpu"] = types.ModuleType("torch_tpu")
+    return jobs.train("loop", profiling_runtime="auto")
+
+
+def test_with_torch_tpu_at_hand_the_fix_moves_the_model_there():
+    (finding,) = alarms(fresh(beside_torch_tpu).value["summary"])
+    assert '.to("tpu")' in finding["fix"]
+    assert "torch_xla" not in finding["fix"] + finding["message"]
+
+
+def test_an_unknown_runtime_fails_at_once():
+    with pytest.raises(ValueError, match="profiling_runtime must be auto, xla or torch, not 'cuda'"):
+        Profiler(profiling_runtime="cuda")
+
+
+@pytest.mark.parametrize("wanted", ["auto", "torch"])
+@pytest.mark.parametrize("imports", ["", "import torch"])
+def test_choosing_imports_and_starts_nothing(wanted, imports, tmp_path):
+    program = f"""
+import sys
+{imports}
+before = set(sys.modules)
+from xla_callbacks import Profiler
+with Profiler(profiling_runtime="{wanted}", profiling_steps=0) as profiler:
+    for batch in profiler.steps([[1, 2]] * 5):
+        pass
+assert profiler.summary()["steps"] == 5
+assert [name for name in sys.modules.keys() - before if name.startswith("torch")] == []
+assert "torch" not in sys.modules or not torch.cuda.is_initialized()
+"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -1,0 +1,90 @@
+"""Recompiles and graph breaks of the real torch.compile. Each fix is applied as it is printed."""
+
+import textwrap
+
+import pytest
+
+from tests.torch_runtime.compile_cases import BREAKS, MANY_MODES, RECOMPILES, run
+from tests.xla.harness import alarms, fresh
+
+
+def followed(case):
+    before, after = fresh(run, case.before, case.step), fresh(run, case.cured_before, case.cured_step)
+    assert before.warnings == after.warnings == []
+    assert after.value["results"] == pytest.approx(before.value["results"], rel=1e-4)
+    return before.value, after.value
+
+
+def check(finding, case):
+    assert case.says in finding["message"]
+    assert case.fix in finding["fix"]
+    assert [site["source"] for site in finding["sites"]] == [case.line]
+
+
+@pytest.mark.parametrize("case", RECOMPILES.values(), ids=RECOMPILES)
+def test_a_recompile_has_its_function_its_guard_and_its_line(case):
+    before, after = followed(case)
+    (finding,) = alarms(before["summary"])
+    check(finding, case)
+    assert (finding["kind"], finding["details"]["limit_step"]) == ("recompilation", 9)
+    assert "runs it uncompiled" in finding["message"]
+    assert before["summary"]["counts"]["compiles"] == 8
+    assert alarms(after["summary"]) == []
+    assert after["frames"] == after["summary"]["counts"]["compiles"] <= 3
+
+
+def test_a_few_modes_are_given_a_higher_limit():
+    before, after = followed(MANY_MODES)
+    check(*alarms(before["summary"]), MANY_MODES)
+    assert after["summary"]["counts"]["compiles"] == 12
+    assert [each["details"].get("limit_step") for each in after["summary"]["findings"]] == [None]
+
+
+def test_a_changing_value_is_said_before_the_limit_is_reached():
+    case = RECOMPILES["a number"]
+    (finding,) = alarms(fresh(run, case.before + "    batches = batches[:7]", case.step).value["summary"])
+    assert finding["message"].startswith("torch.compile compiled forward() again in 5 of 7 steps")
+
+
+def test_a_short_last_batch_and_a_few_buckets_are_no_problem():
+    buckets = 'batches = [{"x": torch.ones(2 - (n == 39), 1 + n % 5, 4)} for n in range(40)]\n'
+    summary = fresh(run, buckets + "model = compile(lambda x: layer(x).sum())", "loss = model(x)").value["summary"]
+    assert (summary["counts"]["compiles"], alarms(summary)) == (6, [])
+
+
+@pytest.mark.parametrize("case", BREAKS.values(), ids=BREAKS)
+def test_a_graph_break_has_its_reason_and_its_line(case):
+    before, after = followed(case)
+    (finding,) = before["summary"]["findings"]
+    assert finding["kind"] == "graph_break"
+    check(finding, case)
+    assert (after["summary"]["findings"], after["frames"]) == ([], 1)
+
+
+def test_a_break_in_a_loop_loses_the_whole_function():
+    function = """
+        @compile
+        def model(x):
+            for _ in range(2):
+                if x.sum() > 0:
+                    x = layer(x)
+            return x.sum()
+    """
+    (finding,) = fresh(run, function, "loss = model(x)").value["summary"]["findings"]
+    assert "model() is not compiled at all" in finding["message"]
+    assert finding["sites"][0]["source"] == "if x.sum() > 0:"
+
+
+def test_more_compiles_in_a_step_than_dynamo_keeps_and_a_reset_lose_none():
+    many = 'models = [compile(eval(f"lambda x: (layer(x) + {n}).sum()")) for n in range(40)]\nbatches = batches[:4]'
+    step = "if step == 2:\n    torch.compiler.reset()\n    del models[1:]\nloss = sum(model(x) for model in models)"
+    assert fresh(run, many, step).value["summary"]["counts"]["compiles"] == 41
+
+
+def test_inductor_too():
+    case = RECOMPILES["a number"]
+    inductor = (
+        "compile = lambda function: torch.compile(function, dynamic=False)\ntorch._dynamo.config.recompile_limit = 2\n"
+    )
+    summary = fresh(run, inductor + textwrap.dedent(case.before), case.step).value["summary"]
+    check(*alarms(summary), case)

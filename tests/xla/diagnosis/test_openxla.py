@@ -1,0 +1,24 @@
+"""What Dynamo knows explains the recompiles under torch.compile(backend="openxla")."""
+
+import pytest
+
+from tests.torch_runtime.compile_cases import BREAKS, RECOMPILES, run
+from tests.xla.harness import alarms, fresh
+
+
+@pytest.mark.parametrize("name", ["a number", "the batch"])
+def test_a_recompile_has_its_cause_and_a_fix_that_works(name):
+    case = RECOMPILES[name]
+    before, after = (fresh(run, *script, on_xla=True).value for script in (case[:2], case[-2:]))
+    (finding,) = (each for each in alarms(before["summary"]) if each["kind"] == "recompilation")
+    assert before["summary"]["runtime"] == "xla"
+    assert (case.says in finding["message"], case.fix in finding["fix"]) == (True, True)
+    assert [site["source"] for site in finding["sites"]] == [case.line]
+    assert after["results"] == pytest.approx(before["results"], rel=1e-4)
+    assert alarms(after["summary"]) == []
+
+
+def test_a_graph_break_has_its_line():
+    case = BREAKS["a print"]
+    findings = fresh(run, case.before, case.step, on_xla=True).value["summary"]["findings"]
+    assert [each["sites"][0]["source"] for each in findings if each["kind"] == "graph_break"] == [case.line]

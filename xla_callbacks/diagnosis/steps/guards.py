@@ -1,0 +1,96 @@
+"""Puts a guard that failed, as Dynamo words it, into plain words."""
+
+import re
+from enum import Enum, auto
+from typing import NamedTuple
+
+from xla_callbacks.schema.findings import Frame
+
+_LONGEST_QUOTE = 160
+
+
+class GuardKind(Enum):
+    """What a graph had taken for fixed."""
+
+    SHAPE = auto()
+    NUMBER = auto()
+    VALUE = auto()  # a string, or another Python value that no tensor could hold
+    MODE = auto()  # training or evaluation, gradients on or off: there are only a few
+    LENGTH = auto()  # of a Python container
+    OBJECT = auto()
+    OTHER = auto()
+
+
+class Guard(NamedTuple):
+    """One check that failed."""
+
+    kind: GuardKind
+    subject: str  # the expression that it is about
+    words: str
+    lines: tuple[Frame, ...] = ()  # that use the subject, outermost first; a file may be only the end of a path
+
+
+# The first that matches counts. The words may use the pattern's groups.
+_KNOWN = (
+    (
+        r"tensor '(?P<it>.+)' size mismatch at index (?P<axis>\d+)\. expected (?P<was>\d+), actual (?P<now>\d+)",
+        GuardKind.SHAPE,
+        "{it} changes size in dimension {axis} ({was}, then {now})",
+    ),
+    (r"tensor '(?P<it>.+)' rank mismatch", GuardKind.SHAPE, "{it} changes its number of dimensions"),
+    (r"tensor '(?P<it>.+)' stride mismatch", GuardKind.OTHER, "{it} changes its layout in memory"),
+    (
+        r"tensor '(?P<it>.+)' dtype mismatch\. expected (?P<was>\w+), actual (?P<now>\w+)",
+        GuardKind.OTHER,
+        "{it} changes its type ({was}, then {now})",
+    ),
+    (r"tensor '(?P<it>.+)' requires_grad", GuardKind.MODE, "{it} needs a gradient in some calls and not in others"),
+    (r"tensor '(?P<it>.+)' dispatch key", GuardKind.MODE, "{it} changes its device, or autocast goes on or off"),
+    (r"GLOBAL_STATE changed: (?P<it>.+)", GuardKind.MODE, "a global setting of torch's changes ({it})"),
+    (r"(?P<it>\S+)\.training == ", GuardKind.MODE, "{it} switches between train() and eval()"),
+    (
+        r".*?(?P<it>[A-Za-z_][\w.\[\]']*)\.size\(\)\[(?P<axis>\d+)\]",
+        GuardKind.SHAPE,
+        "{it} has a size in dimension {axis} that the graph for changing sizes does not cover",
+    ),
+    (r"len\((?P<it>.+)\) == (?P<was>\d+)", GuardKind.LENGTH, "{it} changes its length (it was {was})"),
+    (
+        r"list\(dict\.keys\((?P<it>.+)\)\)\[|.*___dict_contains\('.*', (?P<it2>.+)\)",
+        GuardKind.OTHER,
+        "{it} gets other keys",
+    ),
+    (r"___check_obj_id\((?P<it>.+?), \d+\)", GuardKind.OBJECT, "{it} is another Python object than before"),
+    (r"___check_type_id\((?P<it>.+?), \d+\)", GuardKind.OBJECT, "{it} is of another class than before"),
+    (r"expected type of '(?P<it>.+?)' to be", GuardKind.MODE, "{it} is a tensor in some calls and not in others"),
+    (r"(?P<it>\S+) is (not )?None$", GuardKind.MODE, "{it} is None in some calls and not in others"),
+    (r"(?P<it>\S+) == (True|False)$", GuardKind.MODE, "{it} switches between True and False"),
+    (
+        r"(?:___as_tensor\()?(?P<it>\S+?)(?:\)\.item\(\))? == (?P<was>-?[\d.]+(e[-+]?\d+)?)$",
+        GuardKind.NUMBER,
+        "the Python number {it} changes (it was {was}), and each value is compiled in",
+    ),
+    (r"(?P<it>\S+) == .+", GuardKind.VALUE, "the Python value {it} changes, and each value is compiled in"),
+)
+_SPELLINGS = (
+    (r"\b[LG]\['(\w+)'\]", r"\1"),
+    (r"\._(?:modules|parameters|buffers)\['(\d+)'\]", r"[\1]"),
+    (r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1"),
+)
+_FULL_LINE = re.compile(r'File "(.+)", line (\d+), in (\S+)')
+_SHORT_LINE = re.compile(r"# (\S+):(\d+) in (\S+)")
+
+
+def read_guard(reason: str) -> Guard:
+    """Such as `0/1: self.scale == 3  # return x * self.scale  # train.py:16 in forward`."""
+    first_line, _, rest = reason.partition("\n")
+    check = re.sub(r"^[\d/!_]+: ", "", first_line).partition("  #")[0].strip()
+    for spelling, plainer in _SPELLINGS:
+        check = re.sub(spelling, plainer, check)
+    places = _FULL_LINE.findall(rest) or _SHORT_LINE.findall(first_line)[-1:]
+    lines = tuple(Frame(file, int(line), function) for file, line, function in places)
+    for pattern, kind, words in _KNOWN:
+        if match := re.match(pattern, check):
+            parts = {name.rstrip("2"): text for name, text in match.groupdict().items() if text is not None}
+            return Guard(kind, parts["it"], words.format_map(parts), lines)
+    words = f"this check of Dynamo's fails: {check[:_LONGEST_QUOTE]}" if check else "Dynamo does not say why"
+    return Guard(GuardKind.OTHER, check[:_LONGEST_QUOTE], words, lines)

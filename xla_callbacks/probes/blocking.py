@@ -1,0 +1,108 @@
+"""Finds the lines at which the host waits for an eager device, which counts no reads.
+
+A thread glances at the training thread's stack every millisecond. A read shows as a stay of several glances on one
+instruction that turns a tensor into a Python value. Nothing is hooked, so the step runs at its own pace, and the device
+is as far behind as it is in any other step.
+"""
+
+import dis
+import re
+import sys
+import threading
+from collections.abc import Callable, Hashable
+from time import perf_counter
+from types import FrameType
+
+from xla_callbacks.base.faults import Faults
+from xla_callbacks.probes import source, stacks
+from xla_callbacks.probes.observations import BlockingLook, Observation, Observations
+from xla_callbacks.probes.probe import PART
+from xla_callbacks.runtime.protocol import Runtime
+from xla_callbacks.schema.records import Counters
+
+_GLANCE_SECONDS = 0.001
+_TAKES_A_TRUTH = re.compile(r"_IF_(TRUE|FALSE)|TO_BOOL|UNARY_NOT")
+_CALLS_A_READ = re.compile(
+    r"\.(item|tolist|cpu|nonzero|_?unique\w*|masked_select|equal|allclose)\(|synchronize\w*\(|\.to\(.*cpu"
+    r"|(?<![\w.])(float|int|bool|min|max)\("
+)
+
+
+class BlockingProbe:
+    """Adds a `BlockingLook` to `observations`. `first_step` is the trainer's."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        faults: Faults,
+        observations: Observations,
+        first_step: int,
+        is_fetching: Callable[[], bool],
+    ) -> None:
+        self._runtime, self._faults, self._seen, self._is_fetching = runtime, faults, observations, is_fetching
+        self._look = BlockingLook(first_step)
+        self._training_thread = threading.get_ident()
+        self._stays: dict[stacks.Stack, float] = {}  # seconds, in this step
+        self._since: float | None = None  # None while paused
+        self._step_seconds = 0.0
+        self._place: Hashable = None  # of the last glance
+        self._compiles = self._compiles_so_far()
+        self._stop = threading.Event()
+        self.steps = self.steps_with_a_sign = 0
+        self.seconds = 0.0  # for which our thread held up the others
+        threading.Thread(target=self._watch, name="xla-callbacks-reads", daemon=True).start()
+
+    def resume(self) -> bool:
+        self._since = self._since or perf_counter()
+        return PART not in self._faults
+
+    def pause(self) -> None:
+        since, self._since, self._place = self._since, None, None
+        self._step_seconds += perf_counter() - since if since else 0.0
+
+    def stop(self) -> None:
+        self.pause()
+        self._stop.set()
+        if self._look.steps:
+            self._seen.looks.append(self._look)
+
+    def end_step(self, batch: Hashable) -> None:
+        """A step that compiled says nothing of the others."""
+        stays, self._stays, seconds, self._step_seconds = self._stays, {}, self._step_seconds, 0.0
+        compiles, self._compiles = self._compiles, self._compiles_so_far()
+        self.steps += 1
+        if compiles != self._compiles:
+            return
+        look = self._look
+        look.steps, look.seconds = look.steps + 1, look.seconds + seconds
+        self.steps_with_a_sign += bool(stays)
+        for stack, waited in list(stays.items()):
+            if stack not in look.reads:
+                look.reads[stack] = Observation(stack, 0, reading=source.reading_at(stack[0]))
+            look.reads[stack].count += 1
+            look.reads[stack].seconds += waited
+
+    def _compiles_so_far(self) -> int:
+        return Counters._make(value or 0 for value in self._runtime.counters()).compiles
+
+    def _watch(self) -> None:
+        last = perf_counter()
+        with self._faults.guard(PART):
+            while not self._stop.wait(_GLANCE_SECONDS):
+                now = perf_counter()
+                self._glance(now - last)
+                last, self.seconds = now, self.seconds + perf_counter() - now
+
+    def _glance(self, seconds: float) -> None:
+        is_in_a_step = self._since is not None and not self._is_fetching()
+        frame = sys._current_frames().get(self._training_thread) if is_in_a_step else None
+        before, self._place = self._place, frame and (id(frame), frame.f_lasti)
+        if frame is None or before != self._place or stacks.is_ours(frame):
+            return
+        instruction, stack = _instruction_of(frame), stacks.capture(frame)
+        if _TAKES_A_TRUTH.search(instruction) or ("CALL" in instruction and _CALLS_A_READ.search(stack[0].text())):
+            self._stays[stack] = self._stays.get(stack, 0.0) + seconds
+
+
+def _instruction_of(frame: FrameType) -> str:
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]]

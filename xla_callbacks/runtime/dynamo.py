@@ -1,0 +1,112 @@
+"""What `torch.compile` has done, from the records that Dynamo keeps anyway. Every private name of Dynamo's is here."""
+
+import sys
+import time
+from itertools import takewhile
+from typing import Any
+
+from xla_callbacks.base.faults import Faults
+from xla_callbacks.schema.findings import Frame
+from xla_callbacks.schema.records import CompilerNote, GraphBreak, Interval, Recompile, Timings
+
+PART = "following torch.compile"
+_RECORDS, _CALLBACKS = "torch._dynamo.utils", "torch._dynamo.callback"
+
+
+class DynamoWatch:
+    """Follows Dynamo from the moment that the script imports it. It changes no setting and no logger."""
+
+    def __init__(self, faults: Faults) -> None:
+        self.graphs = 0  # compiled so far
+        self.is_compiling = False
+        self._faults = faults
+        self._functions: dict[str, Frame] = {}  # by Dynamo's number for each
+        self._latest: object = None  # the last of its records that we have read
+        self._latest_break: object = None
+        self._intervals: list[Interval] = []
+        self._notes: list[CompilerNote] = []
+        self.begin()
+
+    def begin(self) -> None:
+        """What came before is not ours."""
+        self._is_on, graphs = True, self.graphs
+        self.timings()
+        self.graphs, self._notes = graphs, []
+
+    def end(self) -> None:
+        self.look()
+        self._is_on = self.is_compiling = False
+        with self._faults.guard(PART):
+            for callbacks, own in self._callbacks():
+                if own in callbacks:
+                    callbacks.remove(own)
+
+    def look(self) -> None:
+        """Read what is new. It is cheap enough to call between any two steps."""
+        if self._is_on and (utils := sys.modules.get(_RECORDS)) is not None:
+            try:
+                if (records := utils._compilation_metrics) and records[-1] is not self._latest:
+                    self._read(utils)
+            except Exception as error:
+                self._is_on = False
+                self._faults.failed(PART, error)
+
+    def timings(self) -> Timings:
+        """The compiles since the last call."""
+        self.look()
+        with self._faults.guard(PART):
+            for callbacks, own in self._callbacks() if self._is_on else ():
+                if own not in callbacks:  # `torch.compiler.reset()` takes them away
+                    callbacks.append(own)
+        intervals, self._intervals = self._intervals, []
+        return Timings(len(intervals), sum(end - start for start, end in intervals), intervals)
+
+    def notes(self) -> list[CompilerNote]:
+        """The recompiles and graph breaks since the last call."""
+        notes, self._notes = self._notes, []
+        return notes
+
+    def _callbacks(self) -> list[tuple[list[Any], Any]]:
+        if (handler := getattr(sys.modules.get(_CALLBACKS), "callback_handler", None)) is None:
+            return []
+        return [(handler.start_callbacks, self._on_start), (handler.end_callbacks, self._on_end)]
+
+    def _on_start(self, *details: object) -> None:
+        self.is_compiling = True
+        self.look()  # Dynamo keeps 64 records, and one step can make more
+
+    def _on_end(self, *details: object) -> None:
+        self.is_compiling = False
+
+    def _read(self, utils: Any) -> None:
+        records = _after(list(utils._compilation_metrics), self._latest)
+        breaks = _after(utils.graph_break_reasons, self._latest_break)
+        self._latest, self._latest_break = records[-1], breaks[-1] if breaks else self._latest_break
+        offset, ended = time.time() - time.perf_counter(), time.perf_counter()
+        for record in records:
+            if record.start_time_us and record.end_time_us:
+                began, ended = record.start_time_us / 1e6 - offset, record.end_time_us / 1e6 - offset
+                self._intervals.append((began, ended))
+                if record.is_forward is not False:  # a backward pass is compiled later, as part of the same graph
+                    self._add(record, ended, ended - began)
+        for each in breaks:
+            stack = tuple(Frame(frame.filename, frame.lineno or 0, frame.name) for frame in each.user_stack)
+            self._notes.append(GraphBreak(ended, each.reason, stack))
+
+    def _add(self, record: Any, ended: float, seconds: float) -> None:
+        number = str(record.compile_id).partition("/")[0]
+        if record.co_name:
+            self._functions[number] = Frame(record.co_filename, record.co_firstlineno, record.co_name)
+        function, failure = self._functions.get(number), f"{record.fail_type} {record.fail_reason}"
+        reached_limit = "limit" in failure.partition("\n")[0].lower()
+        self.graphs += bool(record.graph_op_count)
+        if (guard := getattr(record, "recompile_reason", None)) or reached_limit:
+            self._notes.append(Recompile(ended, function, guard or "", seconds, reached_limit))
+        if record.fail_user_frame_filename and function and not reached_limit:
+            where = Frame(record.fail_user_frame_filename, record.fail_user_frame_lineno or 0, function.function)
+            self._notes.append(GraphBreak(ended, str(record.fail_reason), (where,), skips_function=True))
+
+
+def _after(records: list[Any], latest: object) -> list[Any]:
+    """All of them if `latest` has been pushed out or cleared."""
+    return list(takewhile(lambda record: record is not latest, reversed(records)))[::-1]

@@ -1,0 +1,157 @@
+"""A device of PyTorch's own as a `Runtime`: TorchTPU, a GPU or the CPU. Each op is launched as Python calls it."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from xla_callbacks.base.faults import Faults, unguarded
+from xla_callbacks.runtime import dynamo, torch_tpu, torch_trace
+from xla_callbacks.runtime.chip import tpu_chips
+from xla_callbacks.runtime.protocol import DeviceShare, Marker, Observable, Placement, Runtime, TraceRefused
+from xla_callbacks.runtime.samples import together
+from xla_callbacks.runtime.torch_events import EventTimer
+from xla_callbacks.schema.names import RuntimeName
+from xla_callbacks.schema.records import CompilerNote, DeviceEvents, RawCounters, Timings
+from xla_callbacks.schema.run import Memory, Topology
+
+_FUSED = "TorchTPU is fusing ops (DEFER_AND_FUSE), and {} would cut its graphs"
+
+
+class TorchDevice(Runtime):
+    """`device` is one that the script already uses. `devices` is how many of them the model is spread over."""
+
+    name = RuntimeName.TORCH
+
+    def __init__(self, device: Any, faults: Faults, devices: int = 1) -> None:
+        self._torch, self._device, self._devices, self._faults = sys.modules["torch"], device, devices, faults
+        self._is_asynchronous = device.type != "cpu"
+        self._dynamo = dynamo.DynamoWatch(faults)
+        self._tpu = torch_tpu.TorchTpu(faults) if device.type == torch_tpu.DEVICE_TYPE else None
+        self._autograd_nodes = getattr(self._torch.autograd, "_get_sequence_nr", int)
+        self._trace: torch_trace.TorchTrace | None = None
+        self._statistics: dict[str, int] = {}
+        if self._is_asynchronous:
+            self.timer = EventTimer(self._record_event, faults)
+            self._leave_fused_graphs_alone()
+
+    def _record_event(self) -> Any:
+        event = self._torch.Event(self._device, enable_timing=True)
+        event.record(self._torch.accelerator.current_stream(self._device))
+        return event
+
+    def _leave_fused_graphs_alone(self) -> None:
+        if self.timer is not None and self.timer.is_on and self._tpu is not None and self._tpu.fuses_ops():
+            self.timer.is_on = False
+            why = _FUSED.format("a timing event")
+            self._faults.warn("timing the device", f"{why}, so steps are timed on the host. Training goes on.")
+
+    def is_started(self) -> bool:
+        return True
+
+    def observable(self) -> Observable:
+        return Observable.COMPILES | Observable.BLOCKING_READS if self._is_asynchronous else Observable.COMPILES
+
+    def begin(self) -> None:
+        self._dynamo.begin()
+
+    def end(self) -> None:
+        self._dynamo.end()
+
+    def counters(self) -> RawCounters:
+        """Our timing events stand for launches, and autograd's nodes for tensors: they show that a batch was used."""
+        self._dynamo.look()
+        misses = self._tpu.compiles() if self._tpu is not None else None
+        marks = self.timer.marks if self.timer is not None else 0
+        return 0, marks, self._dynamo.graphs if misses is None else misses, 0, 1 + self._autograd_nodes()
+
+    def events(self) -> DeviceEvents:
+        self._leave_fused_graphs_alone()
+        of_the_tpu = self._tpu.compile_intervals() if self._tpu is not None else []
+        return DeviceEvents(
+            executions=self.timer.finished() if self.timer is not None else None,
+            compiles=together(self._dynamo.timings(), Timings(len(of_the_tpu), 0.0, of_the_tpu)),
+            launches_uncounted=self._tpu is not None and not self._tpu.counts_compiles,
+            is_eager=True,
+        )
+
+    def compiler_notes(self) -> list[CompilerNote]:
+        return self._dynamo.notes()
+
+    def why_device_time_is_unknown(self) -> str:
+        if self._is_asynchronous:
+            return "timing events show when a step ended, but not the gaps inside it; a trace does"
+        return "on a CPU the host does the work itself"
+
+    def is_compiling(self) -> bool:
+        return self._dynamo.is_compiling
+
+    def wait_for_device(self) -> None:
+        if self._is_asynchronous and not (self._tpu is not None and self._tpu.fuses_ops()):
+            unguarded(self._torch.accelerator.synchronize, self._device)
+
+    def on_device(self, value: object) -> bool:
+        return self._is_asynchronous and self._holds(value)
+
+    def _holds(self, value: object) -> bool:
+        return getattr(getattr(value, "device", None), "type", None) == self._device.type
+
+    def device_share(self, tensor: Any) -> DeviceShare | None:
+        if not self._holds(tensor) or (self._devices > 1 and tensor.device != self._device):
+            return None
+        local = getattr(tensor, "_local_tensor", tensor)  # of a DTensor
+        tiles = (
+            round(whole / part) if part else max(whole, 1)
+            for whole, part in zip(tensor.shape, local.shape, strict=True)
+        )
+        return DeviceShare(tuple(tiles), tensor.element_size())
+
+    def memory(self) -> Memory:
+        accelerator, part = self._torch.accelerator, "reading device memory"
+        if self._is_asynchronous and hasattr(accelerator, "memory_stats") and part not in self._faults:
+            with self._faults.guard(part):
+                self._statistics = accelerator.memory_stats(self._device)
+                used, peak = (self._statistics.get(f"allocated_bytes.all.{name}") for name in ("current", "peak"))
+                return Memory(used, peak, self._capacity)
+        return Memory()
+
+    @functools.cached_property
+    def _capacity(self) -> int | None:
+        if hasattr(self._torch.accelerator, "get_memory_info"):  # from torch 2.10 on
+            with self._faults.guard("reading the device's capacity"):
+                return self._torch.accelerator.get_memory_info(self._device)[1]
+        return None
+
+    def memory_rescues(self) -> dict[str, int]:
+        retries = self._statistics.get("num_alloc_retries")
+        return {"emptied its cache to find room": retries} if retries else {}
+
+    def placement(self) -> Placement:
+        kind = self._device.type
+        if self._tpu is not None:
+            kind = next(iter(tpu_chips()), None) or "TPU"
+        elif name_of := getattr(getattr(self._torch, kind, None), "get_device_name", None):
+            kind = name_of(self._device)
+        return Placement(Topology(devices=self._devices, device_kind=kind))
+
+    def start_trace(self, give_way: Callable[[], None]) -> None:
+        if self._tpu is not None and self._tpu.fuses_ops():
+            raise TraceRefused(_FUSED.format("a trace"))
+        configure = self._tpu.profiler_config if self._tpu is not None else lambda folder: None
+        self._trace = torch_trace.TorchTrace(self._device.type, give_way, configure)
+
+    def stop_trace(self) -> bytes:
+        trace, self._trace = self._trace, None
+        assert trace is not None
+        return trace.stop()
+
+    def mark(self, name: str, **stats: Any) -> Marker | None:
+        return torch_trace.mark(name)
+
+    def mark_step(self, name: str, expected_step: int) -> Marker | None:
+        return self._trace.mark_step(name, expected_step) if self._trace is not None else None
+
+    def start_server(self, port: int) -> object | None:
+        message = "profiling_server_port needs torch_xla, and is ignored. Use xla-callbacks capture for a trace."
+        self._faults.warn("the profiler server", message)
+        return None
