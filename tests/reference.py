@@ -61,24 +61,27 @@ def page():
 
 ## Options
 
-Each is a keyword of every profiler, a [flag](launcher.md) such as `--profiling_steps`, and an environment variable
-such as `{ENV_PREFIX}PROFILING_STEPS`. A flag beats a keyword, which beats the environment. A wrong option raises
-a `ValueError` at construction. A step is an optimizer step, counted from the start of this process's run, so a
-resumed job warms up again.
+You can give an option in three ways: as a [flag](launcher.md) such as `--profiling_steps 5`, as a keyword of any
+profiler, or as an environment variable such as `{ENV_PREFIX}PROFILING_STEPS=5`. A flag beats a keyword, which beats
+the environment. A wrong value raises a `ValueError` when the profiler is created. So does an unknown variable that
+looks like an option; others, such as `{ENV_PREFIX}VERSION`, are ignored.
+
+Steps are optimizer steps, counted from the start of this process's run, so a resumed job warms up again.
+[The glossary](glossary.md) explains the other terms.
 
 {table(("Option", "Default", "Meaning"), options)}
 
 ## Thresholds
 
-Pass them as `thresholds=Thresholds(bound_fraction=0.1)`. Fractions run from 0 to 1, and `math.inf` turns a limit off.
-[Findings](findings.md) says which rule uses which.
+These decide when a [finding](findings.md) appears. Pass them as `thresholds=Thresholds(bound_fraction=0.1)`. Fractions
+run from 0 to 1, and `math.inf` turns a limit off.
 
 {table(("Threshold", "Default", "Meaning"), limits)}
 
 ## Logged keys
 
-They are logged at the end of each window, by the main rank, for the whole job. A figure that is unknown is left out.
-See [throughput](throughput.md) for what each rate covers, and [trainers](trainers.md) for where the entries appear.
+Rank 0 sends these to [your logger](trainers.md#where-the-results-go) at the end of each window. They cover the whole
+job, and an unknown figure is left out.
 
 {table(("Key", "Meaning"), keys)}
 """
