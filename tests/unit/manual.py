@@ -22,6 +22,16 @@ def headings(text):
     return re.findall(r"^#+ (.+)$", _FENCED.sub("", text), re.MULTILINE)
 
 
+def prose(page):
+    return _FENCED.sub("", page.read_text(encoding="utf-8"))
+
+
+def shell_text():
+    """Each line of the shell and YAML blocks, and each piece of code inside a sentence."""
+    lines = [line for block in blocks("sh", "yaml") for line in block.text.splitlines()]
+    return lines + [code.replace("\n", " ") for page in PAGES for code in re.findall(r"`([^`]+)`", prose(page))]
+
+
 def blocks(*languages):
     for page in PAGES:
         text = page.read_text(encoding="utf-8")

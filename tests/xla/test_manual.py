@@ -1,6 +1,8 @@
 """The manual's Python runs, and its fixes clear their findings."""
 
 import re
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -42,7 +44,26 @@ def run_snippet(text):
 
 @pytest.mark.parametrize("block", SNIPPETS, ids=str)
 def test_a_snippet_runs(block):
+    if "import pandas" in block.text and not find_spec("pandas"):
+        pytest.skip("pandas is optional, and only the environment of `make test` has it")
     assert fresh(run_snippet, block.text).warnings == []
+
+
+def callbacks_of(config):
+    import sys
+
+    from lightning.pytorch.cli import LightningCLI
+    from lightning.pytorch.demos.boring_classes import BoringModel
+
+    sys.argv = ["train.py"]
+    Path("config.yaml").write_text(config)
+    cli = LightningCLI(BoringModel, run=False, args=["--config", "config.yaml", "--trainer.accelerator", "cpu"])
+    return [type(callback).__name__ for callback in cli.trainer.callbacks]
+
+
+def test_lightning_cli_takes_the_config():
+    (config,) = (block.text for block in blocks("yaml") if "class_path" in block.text)
+    assert "XLAProfiler" in fresh(callbacks_of, config).value
 
 
 def train_with(text):
