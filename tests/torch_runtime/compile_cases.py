@@ -69,6 +69,10 @@ _LENGTHS = 'batches = [{{"x": torch.ones(2, 2 + {}, 4)}} for n in range(20)]\n'
 _PLAIN = "model = compile(lambda x: layer(x).sum())\n"
 _MASKED = "model = compile(lambda x, mask: (layer(x) * mask).sum())\n"
 _PAD = "mask = torch.ones_like(x)\nx, mask = (pad(t, (0, 0, 0, -t.shape[1] % {})) for t in (x, mask))\n"
+_IN_COLLATE = """
+padded = lambda tensor: pad(tensor, (0, 0, 0, -tensor.shape[1] % 8))
+batches = [{"x": padded(each["x"]), "mask": padded(torch.ones_like(each["x"]))} for each in batches]
+"""
 
 RECOMPILES = {
     "a number": Case(
@@ -110,11 +114,11 @@ RECOMPILES = {
     "the batch": Case(
         _LENGTHS.format("n") + _PLAIN,
         "loss = model(x)",
-        "the batch's x changes in dimension 1: 20 sizes from 2 to 21",
+        "the batch field x changes in dimension 1: 20 sizes from 2 to 21",
         _PLAIN.strip(),
         "padding x to a multiple of 8",
-        _LENGTHS.format("n") + _MASKED,
-        _PAD.format(8) + "loss = model(x, mask)",
+        _LENGTHS.format("n") + _MASKED + _IN_COLLATE,
+        'loss = model(x, batch["mask"].to(x.device))',
     ),
     "a tensor of the step": Case(
         _PLAIN,

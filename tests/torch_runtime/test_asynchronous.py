@@ -24,7 +24,7 @@ def kind(request):
     return request.param
 
 
-def train(kind, *, steps=40, fetch=0.0, read=False, profile=True, prepare=None, lengths=1, **options):
+def train(kind, *, steps=40, fetch=0.0, read=False, busy=None, profile=True, prepare=None, lengths=1, **options):
     import torch
 
     from xla_callbacks import Profiler
@@ -55,6 +55,8 @@ def train(kind, *, steps=40, fetch=0.0, read=False, profile=True, prepare=None, 
             loss = device.work(0.05)
             if read:
                 loss.item()
+            if busy:
+                busy()
         queued = time.perf_counter()
         device.wait()
         ended = time.perf_counter()
@@ -96,6 +98,22 @@ def test_a_read_is_found_on_its_line(kind):
     assert (finding["seconds_lost"], summary["counts"]["device_reads"]) == (None, None)
 
 
+def count():
+    total = 0
+    while total < 400_000:
+        total += max(1, int(total < 0))
+
+
+def sleep():
+    time.sleep(max(float("-inf"), 0.03))
+
+
+@pytest.mark.parametrize("busy", [count, sleep])
+def test_python_that_only_looks_like_a_read_is_none(busy):
+    findings = fresh(train, StandInTpu, steps=14, busy=busy).value["summary"]["findings"]
+    assert [each for each in findings if each["kind"] == "host_sync"] == []
+
+
 def test_the_weights_are_a_bare_runs_and_the_trace_has_its_steps(kind):
     observed = fresh(train, kind, steps=16, profiling_steps=3).value
     assert observed["weights"] == fresh(train, kind, steps=16, profile=False).value["weights"]
@@ -127,7 +145,9 @@ def fuse(device):
 
 
 def test_fused_graphs_are_never_cut():
-    result = fresh(train, StandInTpu, steps=16, prepare=fuse, profiling_steps=3).value
+    result = fresh(train, StandInTpu, steps=30, fetch=0.025, prepare=fuse, profiling_steps=3).value
+    assert alarms(result["summary"]) == []  # the device hides that loader, which the host cannot tell
+    assert "steady_samples_per_second" in result["summary"]["estimated"]
     assert (result["events"], result["waits"], result["summary"]["traces"]) == (0, 0, [])
     assert "DEFER_AND_FUSE" in result["summary"]["absent"]["traces"]
 

@@ -36,7 +36,7 @@ def test_an_unmodified_script_gets_rates_a_trace_and_its_findings(runs):
     assert summary["throughput"]["steady_tokens_per_second"] > 0
     (finding,) = alarms(summary)
     assert finding["topic"] == "recompile_limit"
-    assert "the batch's input_ids (and attention_mask) changes in dimension 1" in finding["message"]
+    assert "the batch field input_ids (and attention_mask) changes in dimension 1" in finding["message"]
     report = command(runs, "report", "plain")
     assert "Trace of steps 11-13" in report
     assert not any(word in report for word in ("XLA", "torch_xla", "arrier", "xprof"))

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from tests.torch_runtime.compile_cases import BREAKS, MANY_MODES, RECOMPILES, run
+from tests.torch_runtime.compile_cases import BREAKS, MANY_MODES, RECOMPILES, Case, run
 from tests.xla.harness import alarms, fresh
 
 
@@ -88,3 +88,30 @@ def test_inductor_too():
     )
     summary = fresh(run, inductor + textwrap.dedent(case.before), case.step).value["summary"]
     check(*alarms(summary), case)
+
+
+def test_a_compiled_optimizer_is_given_its_rate_as_a_tensor():
+    setup = "optimizer = torch.optim.SGD(layer.parameters(), {}, foreach=True)\nupdate = compile(optimizer.step)".format
+    step = "(group,) = optimizer.param_groups\n{}\nlayer(x).sum().backward()\nupdate()\nloss = layer(x).sum()".format
+    fault = setup("0.01"), step('group["lr"] = 0.01 / (1 + step)')
+    cure = setup("lr=torch.tensor(0.01)"), step('group["lr"].fill_(0.01 / (1 + step))')
+    before, after = followed(Case(*fault, "", None, "", *cure))
+    (finding,) = alarms(before["summary"])
+    assert ("lr=torch.tensor(lr)" in finding["fix"], finding["sites"], alarms(after["summary"])) == (True, [], [])
+
+
+def test_layers_that_share_one_limit_are_given_a_higher_one():
+    layers = """
+        class Block(torch.nn.Module):
+            def forward(self, x):
+                return layer(x) * self.index / 10
+        blocks = [Block() for _ in range(10)]
+        for index, block in enumerate(blocks):
+            block.index, block.forward = index, compile(block.forward)
+        model = torch.nn.Sequential(*blocks)
+    """
+    cured = layers + "    torch._dynamo.config.recompile_limit = 32"
+    before, after = followed(Case(layers, "loss = model(x).sum()", "", None, "", cured, "loss = model(x).sum()"))
+    (finding,) = alarms(before["summary"])
+    assert "torch._dynamo.config.recompile_limit = 32" in finding["fix"]
+    assert (finding["seconds_lost"], after["summary"]["findings"]) == (None, [])

@@ -71,3 +71,20 @@ def test_it_gives_way_to_the_users_own(schedule, ours, warning):
     assert theirs == [schedule["active"]]
     assert list(map(steps_in, windows)) == ours
     assert [warning in line for line in outcome.warnings] == [True] * bool(warning)
+
+
+def infer():
+    import torch
+
+    from xla_callbacks import Profiler
+
+    model = torch.nn.Linear(512, 512)
+    with Profiler(profiling_dir="run", profiling_runtime="torch") as profiler, torch.no_grad():
+        for batch in profiler.steps([torch.ones(256, 512)] * 20):
+            model(batch)
+    return profiler.summary()
+
+
+def test_a_loop_without_gradients_is_traced_too():
+    summary = fresh(infer).value
+    assert (summary["steps"], summary["traces"][0]["analysis"]["traced_steps"]) == (20, [11, 12, 13])

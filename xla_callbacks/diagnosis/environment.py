@@ -12,7 +12,7 @@ CACHE_VARIABLE = "XLA_PERSISTENT_CACHE_PATH"
 
 # Debugging variables, and what each makes a run do. "0" turns a switch off, but would name a file.
 _SWITCHES = {
-    "XLA_IR_DEBUG": "records a Python stack for every op that is traced",
+    "XLA_IR_DEBUG": "records a Python stack for every op that goes into a graph",
     "XLA_HLO_DEBUG": "adds source metadata to every op that is compiled",
     "PT_XLA_DEBUG": "analyses and prints the cause of every compilation and execution",
     "PT_XLA_DEBUG_LEVEL": "analyses and prints the causes of compilations, and at level 2 of executions",

@@ -63,8 +63,6 @@ def torch_xla_exists_for_torch() -> bool:
 def _install_a_pair(torch: str | None, torch_xla: str | None) -> str:
     """The command that leads to a supported pair, and changes as little as it can."""
     found = {name: _minor(version) for name, version in (("torch_xla", torch_xla), ("torch", torch)) if version}
-    if not found:
-        return "pip install 'xla-callbacks[xla]'"
     minor = next((minor for minor in found.values() if OLDEST <= minor <= NEWEST), NEWEST)
     pins = (f"'{name}=={minor[0]}.{minor[1]}.*'" for name in ("torch", "torch_xla") if found.get(name) != minor)
     return f"pip install {' '.join(pins)}"

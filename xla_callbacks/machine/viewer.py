@@ -13,7 +13,7 @@ def check_xprof(environ: Mapping[str, str], *, timeout_seconds: float = 20) -> C
     version = installed("xprof")
     if version is None:
         message = "not installed; runs and reports work without it, but the timeline of a trace needs it"
-        return Check("advice", "xprof", message, "pip install 'xla-callbacks[viewer]'")
+        return Check("advice", "xprof", message, "pip install xprof")
     try:
         attempt = subprocess.run(
             [sys.executable, "-c", "import xprof.server"],

@@ -1,6 +1,7 @@
 """Turns raw records into spans of the host's time, and decides which of them end a step."""
 
 import copy
+import math
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -23,6 +24,8 @@ from xla_callbacks.schema.records import (
 # Device tensors for each of a batch's arrays that show no work: its own copy, or a background loader's next few.
 _TENSORS_OF_A_COPY, _TENSORS_OF_A_LOADER = 2, 8
 _LONGEST_WAIT_FOR_WORK_SECONDS = 0.5
+# An eager device shows no work that makes no autograd node. But no skipped batch takes this long.
+STEPS_TO_TELL_A_SKIP, _LONGEST_SKIP_SECONDS = 3, 300e-6
 _MAY_JOIN = (Ending.BATCH_BEFORE_OTHER_LOADER, Ending.BATCH_BEFORE_NEW_LOADER)
 _CERTAIN = (Ending.STEP, Ending.ABANDONED_STEP)
 _ABANDONED = (Ending.ABANDONED_STEP, Ending.ABANDONED_BATCH, Ending.BATCH_BEFORE_NEW_LOADER)
@@ -217,11 +220,11 @@ class FirstWork:
         self.is_decided = False
         self._held: list[Record] = []
         self._scout: SpanCutter | None = None  # goes on ahead, through the records that are held
-        self._idle_seconds = 0.0
+        self._idle_seconds, self._shortest = 0.0, math.inf
 
     @property
-    def is_holding(self) -> bool:
-        return bool(self._held)
+    def steps_held(self) -> int:
+        return self._scout.training.steps_since_start - 1 if self._scout else 0
 
     def copy(self) -> "FirstWork":
         twin = copy.copy(self)
@@ -234,11 +237,14 @@ class FirstWork:
         found = scout.add(records)
         steps = [span for span in found if isinstance(span, Span) and span.step and span.spent_on is Phase.TRAIN]
         self._idle_seconds += sum(each.end - each.start - sum(b - a for a, b in each.fetches) for each in steps)
+        self._shortest = min([self._shortest, *(each.end - each.fetches[-1][1] for each in steps if each.fetches)])
         held, self._held, self._scout = [*self._held, *records], [], None
         if scout.training.has_used_device:
             self.is_decided = cutter.training.has_used_device = True
         elif scout.training.steps_since_start > 1:
             has_waited = is_last or Notice.EPOCH_ENDS in found or self._idle_seconds > _LONGEST_WAIT_FOR_WORK_SECONDS
+            if scout.is_eager and scout.training.steps_since_start > STEPS_TO_TELL_A_SKIP:
+                has_waited |= self._shortest > _LONGEST_SKIP_SECONDS
             self.is_decided = has_waited or not scout.has_device_tensors
             if not self.is_decided:
                 self._held, self._scout = held, scout

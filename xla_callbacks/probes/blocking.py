@@ -1,15 +1,18 @@
 """Finds the lines at which the host waits for an eager device, which counts no reads.
 
 A thread glances at the training thread's stack every millisecond. A read shows as a stay of several glances on one
-instruction that turns a tensor into a Python value. Nothing is hooked, so the step runs at its own pace, and the device
-is as far behind as it is in any other step.
+instruction that turns a tensor into a Python value, with the interpreter lock given up. Nothing is hooked, so the step
+runs at its own pace, and the device is as far behind as it is in any other step.
 """
 
+import ast
+import contextlib
 import dis
 import re
 import sys
 import threading
 from collections.abc import Callable, Hashable
+from itertools import islice
 from time import perf_counter
 from types import FrameType
 
@@ -22,9 +25,8 @@ from xla_callbacks.schema.records import Counters
 
 _GLANCE_SECONDS = 0.001
 _TAKES_A_TRUTH = re.compile(r"_IF_(TRUE|FALSE)|TO_BOOL|UNARY_NOT")
-_CALLS_A_READ = re.compile(
-    r"\.(item|tolist|cpu|nonzero|_?unique\w*|masked_select|equal|allclose)\(|synchronize\w*\(|\.to\(.*cpu"
-    r"|(?<![\w.])(float|int|bool|min|max)\("
+_READS = re.compile(
+    r"\.(item|tolist|cpu|nonzero|_?unique\w*|masked_select|equal|allclose|\w*synchronize\w*)|float|int|bool|min|max"
 )
 
 
@@ -97,12 +99,32 @@ class BlockingProbe:
         is_in_a_step = self._since is not None and not self._is_fetching()
         frame = sys._current_frames().get(self._training_thread) if is_in_a_step else None
         before, self._place = self._place, frame and (id(frame), frame.f_lasti)
-        if frame is None or before != self._place or stacks.is_ours(frame):
+        had_to_wait = seconds >= sys.getswitchinterval()  # for the lock: that thread is running Python
+        if frame is None or before != self._place or had_to_wait or stacks.is_ours(frame):
             return
-        instruction, stack = _instruction_of(frame), stacks.capture(frame)
-        if _TAKES_A_TRUTH.search(instruction) or ("CALL" in instruction and _CALLS_A_READ.search(stack[0].text())):
+        if _is_reading(frame, (stack := stacks.capture(frame))[0]):
             self._stays[stack] = self._stays.get(stack, 0.0) + seconds
 
 
-def _instruction_of(frame: FrameType) -> str:
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
+def _is_reading(frame: FrameType, call: stacks.Call) -> bool:
+    instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    if "CALL" not in instruction:
+        return bool(_TAKES_A_TRUTH.search(instruction))
+    with contextlib.suppress(SyntaxError):
+        match ast.parse(f"({_running_expression(frame, call)})", mode="eval").body:
+            case ast.Call(func=ast.Attribute(attr="to")) as node:
+                return "cpu" in ast.unparse(ast.Tuple([*node.args, *(each.value for each in node.keywords)]))
+            case ast.Call(func=ast.Attribute(attr=name)):
+                return bool(_READS.fullmatch(f".{name}"))
+            case ast.Call(func=ast.Name(id=name)):  # also a method on a line of its own
+                return bool(_READS.fullmatch(name) or _READS.fullmatch(f".{name}"))
+    return False
+
+
+def _running_expression(frame: FrameType, call: stacks.Call) -> str:
+    """Python 3.10 knows only the line, so there it is what the line assigns."""
+    if not hasattr(frame.f_code, "co_positions"):
+        return call.text().rpartition("= ")[2]
+    first, last, start, end = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+    lines = [call.text(line - call.line).encode() for line in range(first or 0, (last or -1) + 1)]
+    return (b"".join(lines[:-1]) + b"".join(lines[-1:])[:end])[start:].decode(errors="replace")

@@ -15,6 +15,7 @@ class Moment(Word):
 
     MID_STEP = "mid_step"
     AFTER_BARRIER = "after_barrier"
+    ONLY_LAUNCH = "only_launch"  # the read runs the step's one graph, and no op follows
     CLOSURE = "closure"
 
 

@@ -66,9 +66,12 @@ class Probe:
     def end_step(self, batch: Hashable) -> None:
         """`batch` tells which steps should have the same graph."""
         began, counters = perf_counter(), _counted(self._runtime.counters())
-        for read, barriers_then in self._step_reads:
-            if read.moment is Moment.MID_STEP and self._at_start.barriers < barriers_then == counters.barriers:
+        launches = _launches(counters) - _launches(self._at_start)
+        for read, then in self._step_reads:
+            if read.moment is Moment.MID_STEP and self._at_start.barriers < then.barriers == counters.barriers:
                 read.moment, read.cut_seconds = Moment.AFTER_BARRIER, 0.0
+            elif read.moment is Moment.MID_STEP and launches == 1 and then.tensors == counters.tensors:
+                read.moment, read.cut_seconds = Moment.ONLY_LAUNCH, 0.0
             note(self._seen.reads, read)
         if self._compare_graphs:
             if counters.barriers == self._at_start.barriers:
@@ -85,7 +88,7 @@ class Probe:
     def _begin_step(self) -> None:
         self._at_start, self._graphs_at_start = _counted(self._runtime.counters()), self._new_graphs()
         self._step = StepGraphs()
-        self._step_reads: list[tuple[Observation, int]] = []  # with the barriers counted by then
+        self._step_reads: list[tuple[Observation, Counters]] = []  # with the counters just after each
         self._forward_stacks: dict[str, Counter[stacks.Stack]] = defaultdict(Counter)
         self._stacks_at_last_graph = -1
         self._has_sign = False
@@ -154,7 +157,7 @@ class Probe:
             read.moment, read.cut_seconds = Moment.MID_STEP, runtime.last_execution_seconds()
             if read.compiles and self._compare_graphs:
                 self._cutting_lines.add((stack[0].file, stack[0].line))
-        self._step_reads.append((read, after.barriers))
+        self._step_reads.append((read, after))
 
     @functools.cached_property
     def _barrier_callbacks(self) -> set[str]:
@@ -184,6 +187,10 @@ class Probe:
     def _stack(self, frame: FrameType | None, line: int) -> stacks.Stack:
         stack = stacks.capture(frame, line)
         return self._stacks.setdefault(stack, stack)
+
+
+def _launches(counters: Counters) -> int:
+    return counters.cached_launches + counters.compiles
 
 
 def _counted(raw: RawCounters) -> Counters:

@@ -17,7 +17,7 @@ class DynamoWatch:
     """Follows Dynamo from the moment that the script imports it. It changes no setting and no logger."""
 
     def __init__(self, faults: Faults) -> None:
-        self.graphs = 0  # compiled so far
+        self.graphs = self.compiles_begun = 0
         self.is_compiling = False
         self._faults = faults
         self._functions: dict[str, Frame] = {}  # by Dynamo's number for each
@@ -72,7 +72,7 @@ class DynamoWatch:
         return [(handler.start_callbacks, self._on_start), (handler.end_callbacks, self._on_end)]
 
     def _on_start(self, *details: object) -> None:
-        self.is_compiling = True
+        self.is_compiling, self.compiles_begun = True, self.compiles_begun + 1
         self.look()  # Dynamo keeps 64 records, and one step can make more
 
     def _on_end(self, *details: object) -> None:

@@ -119,6 +119,10 @@ class Runtime:
     def why_device_time_is_unknown(self) -> str:
         return "nothing ran on a device"
 
+    def runs_behind_unseen(self) -> bool:
+        """Whether the device may be behind the host by a time that cannot be told."""
+        return False
+
     def cache_loads(self) -> int:
         """How many of the compiles so far were loads from a cache on disk."""
         return 0

@@ -15,6 +15,7 @@ from xla_callbacks.schema.names import RuntimeName
 from xla_callbacks.schema.records import CompilerNote, DeviceEvents, RawCounters, Timings
 from xla_callbacks.schema.run import Memory, Topology
 
+_TIMING_WAITS = ("mps",)  # to ask such a device for the time between two events may drain its queue
 _FUSED = "TorchTPU is fusing ops (DEFER_AND_FUSE), and {} would cut its graphs"
 
 
@@ -31,7 +32,7 @@ class TorchDevice(Runtime):
         self._autograd_nodes = getattr(self._torch.autograd, "_get_sequence_nr", int)
         self._trace: torch_trace.TorchTrace | None = None
         self._statistics: dict[str, int] = {}
-        if self._is_asynchronous:
+        if self._is_asynchronous and device.type not in _TIMING_WAITS:
             self.timer = EventTimer(self._record_event, faults)
             self._leave_fused_graphs_alone()
 
@@ -82,6 +83,9 @@ class TorchDevice(Runtime):
         if self._is_asynchronous:
             return "timing events show when a step ended, but not the gaps inside it; a trace does"
         return "on a CPU the host does the work itself"
+
+    def runs_behind_unseen(self) -> bool:
+        return self._is_asynchronous and not (self.timer is not None and self.timer.is_on)
 
     def is_compiling(self) -> bool:
         return self._dynamo.is_compiling

@@ -123,12 +123,14 @@ class TorchXla(Runtime):
 
     def counters(self) -> RawCounters:
         value = self._counter
+        tensors = value("CreateXlaTensor")
         return (
             value("MarkStep"),
             value("CachedCompile"),
             value("UncachedCompile"),
             value("xla::_to_cpu"),
-            value("CreateXlaTensor"),
+            # Dynamo's bridge clears the counters when it compiles, so two such steps end with the same counts.
+            tensors and tensors + self._dynamo.compiles_begun,
         )
 
     def events(self) -> DeviceEvents:

@@ -95,7 +95,7 @@ class Part(OpenWord):
     def label_on(self, runtime: "RuntimeName", *, on_cpu: bool = False) -> str:
         """Only torch_xla builds a graph in every step. PyTorch launches each op, or on a CPU computes it at once."""
         if self is Part.TRACING and runtime is not RuntimeName.XLA:
-            return "computing" if on_cpu else "running Python and launching ops"
+            return "computing" if on_cpu else "running Python or waiting in an op"
         return self.label
 
 

@@ -229,7 +229,9 @@ class Totals(Struct, frozen=True, gc=False):
 
     @property
     def parts(self) -> dict[Part, float] | None:
-        return {part: self.spent(part) for part in STEP_PARTS} if self.on_device else None
+        """An eager device's copies cannot be told from its other ops."""
+        seen = (part for part in STEP_PARTS if not (self.eager and part is Part.TRANSFER))
+        return {part: self.spent(part) for part in seen} if self.on_device else None
 
 
 NOTHING = Totals()

@@ -15,7 +15,7 @@ from xla_callbacks.measure.tokens import LengthSample, decoder_tokens, with_real
 from xla_callbacks.probes.resident import ModelState, batch_tensors
 from xla_callbacks.schema.account import Projection
 from xla_callbacks.schema.memory import HeldTensor
-from xla_callbacks.schema.names import FigureName
+from xla_callbacks.schema.names import FigureName, Phase
 from xla_callbacks.schema.records import BatchShape
 from xla_callbacks.schema.run import Summary
 from xla_callbacks.session.context import Context
@@ -39,20 +39,21 @@ class Accountant:
         training: Evidence,
         recorder: Recorder,
         faults: Faults,
-        clock: Callable[[], float],
         on_search: Callable[[Sequence[object], object], None],
     ) -> None:
         self.accounts = training.setup.accounts
         self.accounts.planned_steps = context.planned_steps
-        self.search_seconds = 0.0
         self._sample, self._is_repaired = LengthSample(), context.repair is not None
         self.projection: Projection | None = None
-        self._training, self._recorder, self._faults, self._clock = training, recorder, faults, clock
+        self._training, self._recorder, self._faults = training, recorder, faults
         self._host_batches, self._on_search = HostBatches(), on_search
         self._model = ModelState()
         with faults.guard(_RESIDENT):
             self._model = ModelState(context.models, context.optimizers)
-        self._has_searched = self._model.is_known
+        self._has_shown_models = self._model.is_known
+        if not self._model.is_known:  # now, so that the search is no part of the first step
+            with faults.guard(_RESIDENT):
+                self._model = ModelState.found()
         self._has_ended = self._trains = self._has_decoder = self._has_counted_bytes = False
         self._decoder_tokens: tuple[int, int] | None = None  # and the steps that they cover
         self._read_shape, recorder.read_shape = recorder.read_shape, self._look_and_read
@@ -62,7 +63,8 @@ class Accountant:
         self._host_batches = host_batches
 
     def review(self, ledger: Ledger, latest: BatchShape, *, is_last: bool) -> None:
-        self.accounts.pauses = ledger.pause_sums
+        if is_last or self._recorder.spent_on is not Phase.EVAL:  # half of an evaluation would pass for a short one
+            self.accounts.pauses = ledger.pause_sums
         is_due = is_last or (not self._has_counted_bytes and self._training.steps > START_UP_STEPS)
         if is_due and not self._has_ended and _RESIDENT not in self._faults:
             self._has_ended = is_last  # an evaluation that joins the run later may find the optimizer gone
@@ -101,13 +103,9 @@ class Accountant:
     def _look_and_read(self, batch: object) -> BatchShape:
         """Stands in for the recorder's reader of shapes: for the first batch, and while a burst of them is sampled."""
         recorder, host = self._recorder, self._host_batches
-        if not self._has_searched:
-            # The first step is warm-up in any case, and by now the model exists.
-            began = self._clock()
-            with self._faults.guard(_RESIDENT):
-                self._has_searched, self._model = True, ModelState.found()
+        if not self._has_shown_models:
+            self._has_shown_models = True
             self._on_search(self._model.models, batch)
-            self.search_seconds = self._clock() - began
         if recorder.loop is recorder.training:
             self._trains = True
             if not host.is_listening:
@@ -135,8 +133,6 @@ class Accountant:
     def _count_bytes(self, latest: BatchShape, *, is_last: bool) -> None:
         """Once the optimizer has its state, and again at the end."""
         share_of, training = self._recorder.runtime.device_share, self._training
-        if not self._has_searched and self._recorder.runtime.is_started():  # it ended before its first batch
-            self._model = ModelState.found()
         if tensors := self._model.tensors(share_of, trains=self._trains):  # else the model is gone by now
             self.accounts.tensors = tuple(sorted(tensors, key=lambda tensor: -tensor.bytes))
         self._has_counted_bytes, self._has_decoder = True, self._has_decoder or self._model.has_decoder

@@ -70,14 +70,11 @@ class ProcessClock:
 
     def added_to(self, summary: Summary) -> Summary:
         """Any thread may ask."""
-        search, overhead = self._session.accountant.search_seconds, summary.overhead
-        hooks = max(0.0, (overhead.hooks_seconds or 0.0) - search)
-        overhead = replace(overhead, hooks_seconds=hooks, setup_seconds=self._setup_seconds + search)
-        return replace(
-            summary, wall_clock=self._read(hooks + (overhead.probe_seconds or 0.0), search), overhead=overhead
-        )
+        overhead = replace(summary.overhead, setup_seconds=self._setup_seconds)
+        in_steps = (overhead.hooks_seconds or 0.0) + (overhead.probe_seconds or 0.0)
+        return replace(summary, wall_clock=self._read(in_steps), overhead=overhead)
 
-    def _read(self, in_steps: float, in_first_step: float) -> WallClock:
+    def _read(self, in_steps: float) -> WallClock:
         session, ledger, closing_since = self._session, self._session.state.ledger, self._closing_since
         steps, batches = ledger.training.totals, ledger.evaluation.totals.steps
         began = ledger.began
@@ -87,9 +84,7 @@ class ProcessClock:
         closing = self._closing_seconds + (0.0 if closing_since is None else session.clock() - closing_since)
         end = self._ended or (began + ledger.seconds if closing_since is None else session.clock())
         of_training = steps.steps / (steps.steps + batches) if batches else 1.0
-        own = OwnSeconds(
-            self._setup_seconds, in_steps * of_training + in_first_step, in_steps * (1 - of_training), closing
-        )
+        own = OwnSeconds(self._setup_seconds, in_steps * of_training, in_steps * (1 - of_training), closing)
         parts = wall_parts(end - origin, began - origin, steps, ledger.pause_sums, own)
         is_split = self._imports is not None and self._begins_with in (ClockStart.PROCESS, ClockStart.PARENT_PROCESS)
         return replace(

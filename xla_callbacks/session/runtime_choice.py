@@ -30,10 +30,11 @@ def accelerators_in_use(models: Iterable[Any], batch: object, faults: Faults) ->
     return []
 
 
-def _tensors_in(value: object, tensor: type, depth: int) -> Iterator[Any]:
-    if isinstance(value, tensor):
+def _tensors_in(value: Any, tensor: type, depth: int) -> Iterator[Any]:
+    kind = type(value)  # `isinstance` would ask the value itself
+    if issubclass(kind, tensor):
         yield value
-    elif depth and isinstance(value, dict | list | tuple):
-        items = dict.values(value) if isinstance(value, dict) else value
+    elif depth and issubclass(kind, dict | list | tuple):
+        items = dict.values(value) if issubclass(kind, dict) else value
         for _, item in zip(range(_MOST_ITEMS), items, strict=False):
             yield from _tensors_in(item, tensor, depth - 1)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from xla_callbacks.measure.pipeline import MeasureState
+from xla_callbacks.measure.spans import STEPS_TO_TELL_A_SKIP
 from xla_callbacks.schema.names import Phase
 from xla_callbacks.schema.records import Step, Totals
 
@@ -62,7 +63,7 @@ class ReviewSchedule:
         """The steps until the next review. `usual` is the phase's undisturbed steps."""
         position, closely = state.position(phase), self._is_watching_closely(phase, state)
         if position.steps_since_start == 1:
-            return 1 if not state.first_work.is_holding else _USUAL_GAP_STEPS
+            return 1 if state.first_work.steps_held < STEPS_TO_TELL_A_SKIP else _USUAL_GAP_STEPS
         safe = int(_SAFE_EVENTS / self._events_per_step)
         gap = min(
             CLOSE_GAP_STEPS - (position.steps_since_start - 1) % CLOSE_GAP_STEPS if closely else _USUAL_GAP_STEPS, safe

@@ -62,7 +62,7 @@ class Session:
             options.thresholds, self.setup, context.log_interval, options.profiling_silence, faults
         )
         training = self.diagnosis.evidence[Phase.TRAIN]
-        self.accountant = Accountant(context, training, self.recorder, faults, self.clock, self._meet_the_model)
+        self.accountant = Accountant(context, training, self.recorder, faults, self._meet_the_model)
         self.publisher = Publisher(options, placement, context.loggers, storage, faults)
         self.tracer = Tracer(options, placement, self.recorder, faults, self.position, storage.add_trace)
         self.prober = Prober(faults, options.profiling_silence, lambda: self.recorder.fetch_began is not None)
@@ -106,6 +106,7 @@ class Session:
         self.state, measured = measure(self.state, RecordBlock(self._unmeasured, runtime.events(), device_idle_at))
         self._unmeasured = []
         self.setup.observable, self.setup.cache_loads = runtime.observable(), runtime.cache_loads()
+        self.setup.runs_behind_unseen = runtime.runs_behind_unseen()
         self.schedule.note(measured.steps, self.state)
         self._warn_of_gaps()
         return measured

@@ -19,6 +19,7 @@ from xla_callbacks.measure.rates import step_time
 from xla_callbacks.schema.findings import Finding, in_order
 from xla_callbacks.schema.names import FigureName, Mode, Phase, Unit
 from xla_callbacks.schema.records import Totals
+from xla_callbacks.schema.repair import Repairs
 from xla_callbacks.schema.run import Counts, Overhead, Setting, Summary
 from xla_callbacks.session.evaluations import evaluations
 from xla_callbacks.session.repairs import lengths_in
@@ -65,7 +66,7 @@ def summarise(session: Session, other_findings: list[Finding]) -> Summary:
         compile_causes=session.diagnosis.compile_causes if (totals + ledger.evaluated).on_device else None,
         batch_lengths=(repair.batch_lengths() if repair else None) or lengths_in(shapes),
         batch_shapes=shape_ranges({phase: each.shapes for phase, each in session.diagnosis.evidence.items()}),
-        repairs=repair.repairs(session.setup.cache_loads) if repair else None,
+        repairs=_repairs(session),
         evaluation=evaluations(ledger, rates, _counts_after_warmup(ledger.evaluation)),
         events=list(ledger.events),
         memory=publisher.memory,
@@ -82,6 +83,15 @@ def summarise(session: Session, other_findings: list[Finding]) -> Summary:
         settings=_settings(session),
     )
     return session.accountant.added_to(summary, user_counts_tokens=session.options.tokens_fn is not None)
+
+
+def _repairs(session: Session) -> Repairs | None:
+    if session.repair is None:
+        return None
+    repairs, ledger = session.repair.repairs(session.setup.cache_loads), session.state.ledger
+    totals = ledger.training.totals + ledger.evaluated
+    compiles_nothing = totals.eager and not totals.compiles
+    return replace(repairs, estimated_compiles_avoided=0) if compiles_nothing else repairs
 
 
 def _counts(account: PhaseAccount, totals: Totals, host_ops: Mapping[str, int]) -> Counts:
@@ -114,6 +124,7 @@ def _estimated(session: Session, ledger: Ledger, findings: list[Finding]) -> Ite
         yield FigureName.STEPS
     if rates.topology.data_parallel_size > 1:  # one rank's count, times the ranks
         yield from (FigureName.SAMPLES, FigureName.TOKENS)
+    if rates.topology.data_parallel_size > 1 or session.setup.runs_behind_unseen:
         yield from (FigureName.GLOBAL_SAMPLES_PER_SECOND, FigureName.GLOBAL_TOKENS_PER_SECOND)
         yield from (FigureName.STEADY_SAMPLES_PER_SECOND, FigureName.STEADY_TOKENS_PER_SECOND)
     if rates.topology.mode is Mode.THREADS or ledger.training.totals.without_counters:

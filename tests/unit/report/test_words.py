@@ -77,7 +77,8 @@ def on_torch(kind, rank=0, world_size=1):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize(
-    ("kind", "work"), [("cpu", "computing"), ("NVIDIA H100", "running Python and launching ops"), ("TPU v6e", "launch")]
+    ("kind", "work"),
+    [("cpu", "computing"), ("NVIDIA H100", "running Python or waiting in an op"), ("TPU v6e", "running Python")],
 )
 def test_a_run_on_pytorchs_own_runtime_has_nothing_of_xla(tmp_path, kind, work, ranks):
     document = merged([write_folder(tmp_path, [on_torch(kind, rank, ranks) for rank in range(ranks)])])

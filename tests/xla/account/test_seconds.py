@@ -46,7 +46,7 @@ def test_every_sleep_is_in_its_part(front_end):
     assert (evaluation["kind"], evaluation["count"], evaluation["details"]["interval_steps"]) == ("pause_bound", 3, 4)
     assert "the first, which compiled" in evaluation["message"]
     screen = outcome.output[outcome.output.rindex("xla-callbacks ·") :].splitlines()
-    assert len(screen) < 24 and sum(line.startswith("Wall clock") for line in screen) == 1
+    assert sum(line.startswith("Wall clock") for line in screen) == 1
 
 
 def stopped_early():

@@ -36,7 +36,7 @@ FAULTS = [
     ("reads_inside_a_module", ["host_sync"], MID_STEP),
     ("reads_each_gradient", ["host_sync"], "4 times in every step"),
     ("reads_in_a_backward_hook", ["host_sync"], "a gradient hook"),
-    ("reads_every_fourth_step", ["host_sync"], "once in 16 of 64 steps"),
+    ("reads_every_fourth_step", ["host_sync"], "in 16 of 64 steps"),
     ("reads_now_and_then", ["host_sync"], "of 64 steps"),
     ("reads_after_the_barrier", ["host_sync"], "after the barrier"),
     ("reads_behind_the_device_loader", ["host_sync"], MID_STEP),

@@ -11,7 +11,11 @@ def test_a_recompile_has_its_cause_and_a_fix_that_works(name):
     case = RECOMPILES[name]
     before, after = (fresh(run, *script, on_xla=True).value for script in (case[:2], case[-2:]))
     (finding,) = (each for each in alarms(before["summary"]) if each["kind"] == "recompilation")
-    assert before["summary"]["runtime"] == "xla"
+    assert (before["summary"]["runtime"], before["summary"]["steps"], finding["details"]["limit_step"]) == (
+        "xla",
+        20,
+        9,
+    )
     assert (case.says in finding["message"], case.fix in finding["fix"]) == (True, True)
     assert [site["source"] for site in finding["sites"]] == [case.line]
     assert after["results"] == pytest.approx(before["results"], rel=1e-4)

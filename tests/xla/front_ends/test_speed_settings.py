@@ -20,9 +20,8 @@ def settings_of_a_text_model():
     model = torch.nn.Sequential(transformers.BertModel(config)).bfloat16()
     collator = transformers.DataCollatorWithPadding(None, padding="max_length", max_length=64)
     return (
-        model_settings(model, [None]) | collator_settings(collator),
-        model_settings(torch.compile(model, backend="eager"), [])
-        | collator_settings(functools.partial(max, padding=8)),
+        model_settings([model], [None]) | collator_settings(collator),
+        model_settings([torch.compile(model, backend="eager")]) | collator_settings(functools.partial(max, padding=8)),
     )
 
 

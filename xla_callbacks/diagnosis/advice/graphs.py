@@ -148,6 +148,11 @@ MOVE_MODEL = Advice(
         "accelerator.prepare()",
     },
 )
+USE_TORCH_TPU = Advice(
+    "use_torch_tpu",
+    'torch_xla ends at torch 2.9; with torch 2.11 or later, install torch-tpu in its place, whose device is "tpu"',
+    untestable=Untestable.NEEDS_HARDWARE,
+)
 OBSERVE_TORCH = Advice(
     "observe_torch", 'or, if it is meant to run there, set profiling_runtime="torch" (--profiling_runtime torch)'
 )

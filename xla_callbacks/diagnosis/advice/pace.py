@@ -36,9 +36,10 @@ SEND_LESS_BESIDE_THE_BATCH = Advice(
 )
 MORE_WORK_PER_STEP = Advice(
     "more_work_per_step",
-    "give the device more work with a larger batch, which changes the training unless you accumulate less to match",
-    huggingface="give the device more work with a larger per_device_train_batch_size, which changes the training "
-    "unless you lower gradient_accumulation_steps to match",
+    "give the device more work with a larger batch; a larger training batch changes the training, unless you "
+    "accumulate less to match",
+    huggingface="give the device more work with a larger per_device_eval_batch_size, or a larger "
+    "per_device_train_batch_size, which changes the training unless you lower gradient_accumulation_steps to match",
 )
 TRACE_ONCE = Advice("trace_once", 'or build the graph only once, with torch.compile(model, backend="openxla")')
 

@@ -3,6 +3,7 @@
 from xla_callbacks.diagnosis.advice.catalogue import Advice
 
 _EFFECT = " would bring it to 5% of the time"
+_RISK = ", and a preemption could then lose that many steps"
 
 EVALUATE_LESS_OFTEN = Advice(
     "evaluate_less_often",
@@ -12,9 +13,9 @@ EVALUATE_LESS_OFTEN = Advice(
 )
 SAVE_LESS_OFTEN = Advice(
     "save_less_often",
-    "saving every {value} steps" + _EFFECT + ", and a preemption could then lose that many",
-    lightning="ModelCheckpoint(every_n_train_steps={value})" + _EFFECT + ", and a preemption could then lose that many",
-    huggingface='save_strategy="steps", save_steps={value}' + _EFFECT + ", and a preemption could then lose that many",
+    "saving every {value} steps" + _EFFECT + _RISK,
+    lightning="ModelCheckpoint(every_n_train_steps={value})" + _EFFECT + _RISK,
+    huggingface='save_strategy="steps", save_steps={value}' + _EFFECT + _RISK,
 )
 EVALUATE_AND_SAVE_LESS_OFTEN = Advice(
     "evaluate_and_save_less_often",

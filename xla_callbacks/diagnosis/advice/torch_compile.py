@@ -7,6 +7,11 @@ NUMBER_IN_A_TENSOR = Advice(
     "make {target} a tensor on the device, and change it with fill_() outside the compiled function; if it only "
     "counts, or decides a branch, move that code out of the compiled function",
 )
+RATE_IN_A_TENSOR = Advice(
+    "rate_in_a_tensor",
+    "create the optimizer with lr=torch.tensor(lr); torch's schedulers then change it in place, and your own code "
+    'must too, with group["lr"].fill_(lr)',
+)
 VALUE_OUTSIDE = Advice(
     "value_outside", "move the code that uses {target} out of the compiled function, and pass in only tensors"
 )

@@ -14,6 +14,7 @@ from xla_callbacks.schema.findings import Finding, Remedy
 from xla_callbacks.schema.names import Kind, Severity
 
 _LEAST_STEPS = 3
+_LEAST_SHARE = 0.1  # of a step: on a busy host, a thread that was only put aside looks like a short stay
 _NAN_FILTER = LibraryBehaviour(
     ("transformers.trainer",), (), "nan_filter", "the Trainer's check for a NaN loss", library_advice.NAN_FILTER
 )
@@ -37,7 +38,8 @@ def find(evidence: Evidence) -> list[Finding]:
 
 def _recurring(look: BlockingLook) -> list[Observation]:
     """The longest first. One that only a logging step has is left out."""
-    reads = [read for read in look.reads.values() if read.count >= max(_LEAST_STEPS, look.steps - 1)]
+    steps, seconds = max(_LEAST_STEPS, look.steps - 1), _LEAST_SHARE * look.seconds
+    reads = [read for read in look.reads.values() if read.count >= steps and read.seconds >= seconds]
     return sorted(reads, key=lambda read: -read.seconds)
 
 

@@ -14,7 +14,11 @@ from xla_callbacks.schema.names import Kind, Severity, Trainer
 def input_bound(evidence: Evidence) -> list[Finding]:
     if not evidence.input.found:
         return []
-    return [_finding(Kind.INPUT_BOUND, evidence, evidence.input, *_loader_remedies(evidence))]
+    finding = _finding(Kind.INPUT_BOUND, evidence, evidence.input, *_loader_remedies(evidence))
+    if evidence.setup.runs_behind_unseen:
+        finding.severity, finding.seconds_lost, finding.cost_method = Severity.INFO, None, None
+        finding.message += " on the host; whether the device waits for it cannot be told"
+    return [finding]
 
 
 def transfer_bound(evidence: Evidence) -> list[Finding]:

@@ -1,5 +1,6 @@
 """What `torch.compile` did in one phase of a run, by function and by line, in bounded memory."""
 
+import linecache
 import re
 import sys
 from collections.abc import Sequence
@@ -88,7 +89,7 @@ class CompiledCode:
         function.limit_step = function.limit_step or (number if note.reached_limit else None)
         guard = read_guard(note.guard)
         if (key := (guard.kind, guard.subject)) in function.guards or len(function.guards) < _MOST_ENTRIES:
-            stack = _stack([_with_whole_path(line, note.function) for line in guard.lines])
+            stack = _stack([whole for line in guard.lines if (whole := _with_whole_path(line, note.function))])
             failed = function.guards.setdefault(key, FailedGuard(guard, stack))
             failed.guard, failed.steps, failed.last_step = guard, failed.steps + (number != failed.last_step), number
 
@@ -97,10 +98,10 @@ def _stack(frames: Sequence[Frame]) -> Stack:
     return tuple(Call("", _RESUMED.sub(r"\1", each.function), each.file, each.line) for each in reversed(frames))
 
 
-def _with_whole_path(line: Frame, function: Frame | None) -> Frame:
-    """Before torch 2.10, a guard names only the end of its file's path."""
+def _with_whole_path(line: Frame, function: Frame | None) -> Frame | None:
+    """A guard may name only the end of its file's path."""
     loaded = (vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is type(sys))
     for files in ([function.file] if function else [], loaded):
         if file := next((each for each in files if isinstance(each, str) and each.endswith(line.file)), None):
             return Frame(file, line.line, line.function)
-    return line
+    return line if linecache.getline(line.file, line.line) else None  # as of a notebook's cell

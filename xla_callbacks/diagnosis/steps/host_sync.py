@@ -19,6 +19,7 @@ from xla_callbacks.schema.names import Kind, Phase, Severity, Trainer
 _WHEN = {
     Moment.MID_STEP: "in mid-step, which cuts the graph",
     Moment.AFTER_BARRIER: "after the barrier, which keeps the host from running ahead",
+    Moment.ONLY_LAUNCH: "at the end of the graph, which keeps the host from running ahead",
     Moment.CLOSURE: "in a step closure",
 }
 # For reads that the line does not ask for: why it reads, and the cure, unless that depends on the op.
@@ -100,7 +101,7 @@ def _located(evidence: Evidence, known: LibraryBehaviour | None, group: list[Obs
     if why := _UNASKED.get(main.reading.style, ("",))[0]:
         message += f": {why.format_map(main.reading._asdict())}"
     elif _is_bulk(main):
-        message += f": {size(sum(each.bytes for each in group) / probed)} a {evidence.noun[0]}"
+        message += f": {size(sum(each.bytes for each in group) / probed)} per {evidence.noun[0]}"
     own_remedies = tuple(dict.fromkeys(map(remedy_for, group)))[:_MOST_REMEDIES]
     on_a_cpu = evidence.setup.topology.device_kind == "cpu"
     return Finding(

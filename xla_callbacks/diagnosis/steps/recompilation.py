@@ -135,6 +135,8 @@ def read_behind_the_compiles(evidence: Evidence) -> Observation | None:
     if (change := seen.graphs.change) is None or not seen.graphs.confirmations:
         compiling = [read for read in seen.reads.values() if read.compiles >= 2 and read.compiles >= read.count / 2]
         return max(compiling, key=lambda read: read.compiles, default=None)
+    if (known := libraries.recognise(libraries.CHANGES, change.stack)) and known.topic == "trainer_outputs":
+        return None  # the Trainer reads their sizes too, but they grow because it joins them
     changing_line = stacks.split(change.stack)[1]
     for read in seen.reads.values() if changing_line and change.kind in (ChangeKind.VALUE, ChangeKind.SHAPE) else ():
         reading_line = stacks.split(read.stack)[1]

@@ -28,12 +28,15 @@ def not_on_xla(evidence: Evidence) -> list[Finding]:
         message = "no step has used an XLA tensor, so the model is probably still on the CPU"
     else:
         return []
+    remedies = [advice.MOVE_MODEL()]
+    if not setup.observable:
+        remedies += [*[advice.USE_TORCH_TPU()] * (setup.runtime is RuntimeName.XLA), advice.OBSERVE_TORCH()]
     return [
         Finding(
             Kind.NOT_ON_XLA,
             Severity.CRITICAL,
             f"{message}; only throughput is measured",
-            remedies=(advice.MOVE_MODEL(), *[advice.OBSERVE_TORCH()] * (not setup.observable)),
+            remedies=tuple(remedies),
             count=evidence.steps,
             first_step=evidence.first_step,
         )

@@ -14,6 +14,7 @@ from xla_callbacks.schema.names import Kind, Severity
 
 # Dynamo allows a function 8 graphs. A Python value that has changed this often will go on, and use them up.
 _STEPS_OF_A_CHANGING_VALUE = 4
+_LEARNING_RATE = re.compile(r"param_groups\[\d+\]\['lr'\]")
 _MOST_SITES, _MOST_REASONS = 10, 3
 _CURES = {
     GuardKind.NUMBER: advice.NUMBER_IN_A_TENSOR,
@@ -40,7 +41,9 @@ def recompiles(evidence: Evidence) -> list[Finding]:
     code, by_counts = evidence.compiled_code, recompilation.find(evidence)
     if not code.functions:
         return by_counts
-    is_all = 2 * code.steps >= evidence.compiles.steps
+    # Past its limit Dynamo is silent, while the runtime goes on compiling for the same reason.
+    has_given_up = any(function.limit_step is not None for function in code.functions.values())
+    is_all = has_given_up or 2 * code.steps >= evidence.compiles.steps
     own = _recompiles(evidence, recurs=is_all and recompilation.is_recurring(evidence), is_all=is_all)
     return [own, *(finding for finding in by_counts if finding.topic or not is_all)]
 
@@ -72,7 +75,7 @@ def _recompiles(evidence: Evidence, *, recurs: bool, is_all: bool) -> Finding:
         message,
         remedies=remedies if matters else (),
         count=sum(function.count for function in code.functions.values()),
-        seconds_lost=lost,
+        seconds_lost=None if worst.limit_step == evidence.first_step else lost,
         cost_method="the time of those compiles; what an uncompiled step loses is not counted",
         first_step=min(function.first_step for function in code.functions.values()),
         topic="torch_compile" if worst.limit_step is None else "recompile_limit",
@@ -106,8 +109,14 @@ def _explain(evidence: Evidence, function: RecompiledFunction) -> tuple[str, tup
     guard = function.main_guard.guard
     if _is_the_batch(evidence, function):
         by_batch = recompilation.explain_by_batch(evidence)
-        return f"the batch's {by_batch.text}", by_batch.remedies or (advice.RAISE_THE_LIMIT(),)
-    if guard.kind is GuardKind.MODE:
+        return (
+            f"the {'' if by_batch.text.startswith('batch') else 'batch field '}{by_batch.text}",
+            by_batch.remedies or (advice.RAISE_THE_LIMIT(),),
+        )
+    if _LEARNING_RATE.search(guard.subject):
+        return "the learning rate is a Python number, and each value is compiled in", (advice.RATE_IN_A_TENSOR(),)
+    # A limit that is used up within one step is shared by many layers, each of which will stay as it is.
+    if guard.kind is GuardKind.MODE or function.limit_step == evidence.first_step:
         return guard.words, (advice.RAISE_THE_LIMIT(),)
     return guard.words, (_CURES.get(guard.kind, advice.LIST_THE_GUARDS)(guard.subject),)
 

@@ -42,6 +42,7 @@ _MILD_HEADLINES = {
     Kind.RECOMPILATION: "Compiling took much of the run",
     Kind.STALL: "Ranks waited for another's pause",
 }
+_TOPIC_HEADLINES = {"recompile_limit": "torch.compile has given up on a function"}
 NOTABLE_SHARE = 0.1  # of the run: a finding that cost less never heads a report for its cost alone
 _NAMING_RANKS = (Kind.STRAGGLER, Kind.RANK_DIVERGENCE, Kind.STALL)  # in their messages
 _PHASES = {Phase.EVAL: "in evaluation", Phase.TRACE: "seen in a trace"}
@@ -123,7 +124,7 @@ def _cost_to_the_run(finding: Finding) -> float:
 
 def headline(finding: Finding) -> str:
     mild = not finding.is_problem and _MILD_HEADLINES.get(finding.kind)
-    return mild or HEADLINES.get(finding.kind, finding.kind)
+    return mild or _TOPIC_HEADLINES.get(finding.topic) or HEADLINES.get(finding.kind, finding.kind)
 
 
 def _scope(finding: Finding, about: Phase) -> str:
