@@ -10,6 +10,7 @@ from xla_callbacks.base.text import duration, named
 from xla_callbacks.base.thresholds import Thresholds, thresholds_of
 from xla_callbacks.diagnosis.ranks.job import job_findings
 from xla_callbacks.diagnosis.ranks.pace import RankPace, paces
+from xla_callbacks.measure.windows import ratio
 from xla_callbacks.merge.attempts import NEAR_SECONDS, Attempt, find_attempts
 from xla_callbacks.merge.counts import count_all_ranks
 from xla_callbacks.merge.gather import RankHistory, RankReader, StoredRank
@@ -45,9 +46,12 @@ def merge_folders(folders: Sequence[RunFolder], reader: RankReader, thresholds: 
     run.attempts = [attempt.row() for attempt in attempts]
     run.attempts[-1].status, run.attempts[-1].samples = run.status, run.samples
     run.restarts = restarts([attempt.lowest.summary for attempt in attempts])
-    if run.status is Status.RUNNING:
+    if unended := [rank for rank in ranks if rank.status is Status.RUNNING]:
         now = reader.time_of_heartbeats()
-        run.liveness = liveness(reader.signs_of_life([each for each in ranks if each.status is run.status], now), now)
+        life = liveness(reader.signs_of_life(unended, now), now)
+        run.liveness = life if run.status is Status.RUNNING else None
+        for row in run.rank_table:
+            row.silent = row.rank in life.silent_ranks
     run.notes = [
         *_missing_note(run),
         *_stale_notes(by_folder, attempts),
@@ -80,6 +84,8 @@ def _merged(lead: Summary, ranks: Sequence[StoredRank], thresholds: Thresholds) 
 
 
 def _row(rank: StoredRank, pace: RankPace) -> RankRow:
+    done = rank.summary.evaluation  # its samples are scaled to the job
+    evaluated = ratio(done.samples, rank.summary.topology.data_parallel_size or 1) if done else None
     return RankRow(
         rank=rank.number,
         host=rank.summary.host,
@@ -94,6 +100,8 @@ def _row(rank: StoredRank, pace: RankPace) -> RankRow:
         parts=pace.parts if pace.has_parts else None,
         input_seconds=pace.parts.get(Part.INPUT),
         collective_seconds=pace.collective_seconds,
+        evaluation_batches=done.batches if done else None,
+        evaluation_samples=None if evaluated is None else round(evaluated),
     )
 
 

@@ -16,7 +16,7 @@ from xla_callbacks.schema.merged import MergedRun
 from xla_callbacks.schema.names import Basis, FigureName
 from xla_callbacks.schema.run import Summary
 
-HEIGHT = 24
+HEIGHT = 24  # unless the terminal is taller
 MOST_NOTICES = 3
 _PARTS_OF_A_STEP = "parts"
 _USUAL_STEP = {  # by whether the run only evaluated
@@ -43,7 +43,7 @@ def closing(summary: Summary, location: str, screen: Screen) -> list[Text]:
     """Where room is short, later findings give way, then notices, then figures. A log has room for all."""
     run = MergedRun.of(summary)
     bottom = _next_steps(run, location, screen)
-    room = HEIGHT if screen.width else math.inf
+    room = max(HEIGHT, screen.rows - 1) if screen.width else math.inf  # the prompt takes a row
     cuts = [(notices, 0) for notices in range(MOST_NOTICES, -1, -1)]
     for notices, dropped in cuts + [(0, count) for count in range(1, len(_DISPENSABLE) + 1)]:
         top = [line(), *_head(run, screen, notices), *_figures(run, screen, _DISPENSABLE[:dropped]), line()]

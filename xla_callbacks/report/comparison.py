@@ -5,12 +5,24 @@ import statistics
 from dataclasses import dataclass
 
 from xla_callbacks.measure.windows import ratio
-from xla_callbacks.report.figures import COMPILING, parts_per_step, problems, time_of
+from xla_callbacks.report.figures import (
+    COMPILING,
+    main_phase,
+    only_evaluated,
+    parts_per_step,
+    problems,
+    time_of,
+    usual_time,
+)
 from xla_callbacks.schema.findings import Finding
-from xla_callbacks.schema.names import STEP_PARTS, Basis, Part, Phase, Unit
+from xla_callbacks.schema.names import STEP_PARTS, Basis, Kind, Part, Phase, Unit
 from xla_callbacks.schema.run import Evaluations, Summary
 
 LEAST_WINDOWS = 3
+_PART_OF = {Kind.INPUT_BOUND: Part.INPUT, Kind.TRANSFER_BOUND: Part.TRANSFER, Kind.HOST_BOUND: Part.TRACING}
+_MOST = 0.8  # of a difference, for a part to explain it; of its time, for a part to be much as it was
+_LEAST_REST = 0.05  # of the faster step: less than that cannot show how busy the machine was
+_REST_MAY_FOLLOW = 0.25  # of the part's change, as logarithms
 
 
 @dataclass(frozen=True)
@@ -49,6 +61,15 @@ class RateChange:
     @property
     def is_within_spread(self) -> bool:
         return self.spread is not None and abs(math.log(self.factor)) <= math.log1p(self.spread)
+
+
+@dataclass(frozen=True)
+class LonePart:
+    """The one part of a step that has changed. Each pair is seconds per step, before and after."""
+
+    part: Part
+    seconds: tuple[float, float]
+    rest: tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -147,6 +168,43 @@ def only_in(run: Summary, other: Summary) -> list[Finding]:
     ]
 
 
+def still_as_slow(finding: Finding, before: Summary, after: Summary) -> bool:
+    """Whether the part of a step that a finding of `before` is about takes much the same time for a sample."""
+    part = _PART_OF.get(finding.kind)
+    if part is None or not finding.phase == main_phase(before) == main_phase(after):
+        return False
+    old, new = (parts_per_step(usual_time(run)[1]).get(part) for run in (before, after))
+    growth = ratio(_batch_size(after), _batch_size(before)) or 1.0
+    return old is not None and new is not None and new / growth >= _MOST * old
+
+
+def _batch_size(run: Summary) -> float | None:
+    done = run.evaluation if only_evaluated(run) else None
+    return ratio(done.samples, done.batches) if done else ratio(run.samples, run.steps)
+
+
+def lone_part(before: Summary, after: Summary, change: RateChange) -> LonePart | None:
+    """The part that explains a change while the rest of the step stayed, which a busy machine would not do."""
+    if not change.phase == main_phase(before) == main_phase(after):
+        return None
+    times = [time_of(run, change.basis) for run in (before, after)]
+    (old, new), (old_step, new_step) = map(parts_per_step, times), (ratio(t.seconds, t.steps) for t in times)
+    if not old_step or not new_step or old_step == new_step or (new_step < old_step) != (change.factor > 1):
+        return None
+    explained = {part: (new[part] - old[part]) / (new_step - old_step) for part in old if part in new}
+    part = max(explained, key=explained.__getitem__, default=None)
+    if part is None or explained[part] < _MOST:
+        return None
+    rest = old_step - old[part], new_step - new[part]
+    if min(rest) < _LEAST_REST * min(old_step, new_step):
+        return None
+    if min(old[part], new[part]) > 0:
+        moved, followed = math.log(new[part] / old[part]), math.log(rest[1] / rest[0])
+        if followed > _REST_MAY_FOLLOW * moved > 0 or followed < _REST_MAY_FOLLOW * moved < 0:
+            return None
+    return LonePart(part, (old[part], new[part]), rest)
+
+
 def saving(before: Summary, after: Summary, change: RateChange) -> Saving | None:
     """What the findings that are gone or much smaller were said to cost, beside what was gained."""
     work = _count(before, change.unit) or 0
@@ -154,7 +212,7 @@ def saving(before: Summary, after: Summary, change: RateChange) -> Saving | None
     left = {each.identity: each.seconds_lost for each in problems(after)}
     predicted = 0.0
     compiles_less = False
-    for finding in before.findings:
+    for finding in (each for each in before.findings if not still_as_slow(each, before, after)):
         lost, rest = finding.seconds_lost, 0.0 if finding in gone else left.get(finding.identity)
         if lost and rest is not None and rest * scale <= lost / 2 and finding.phase is Phase.TRAIN:
             predicted += lost - rest * scale

@@ -53,15 +53,15 @@ def figures(views: Sequence[blocks.Figure], screen: Screen) -> list[Text]:
 
 
 def card(view: blocks.Card, screen: Screen, *, brief: bool = False) -> list[Text]:
-    """A finding. A brief one has only its costliest place, and no stacks."""
+    """A finding. A brief one has no stacks."""
     margin = " " * GUTTER
     lines = card_in_short(view, message(view), screen)
-    for place in view.places[: 1 if brief else MOST_PLACES]:
+    for place in view.places[:MOST_PLACES]:
         lines.append(
             line(margin, (_near(place.where), "cyan"), place.source and f"    {place.source}", _aside(place.note))
         )
-    if not brief:
-        lines += [line(margin) + row for row in _more(view.places, MOST_PLACES, "place") + _stacks(view.stacks)]
+    stacks = [] if brief else _stacks(view.stacks)
+    lines += [line(margin) + row for row in _more(view.places, MOST_PLACES, "place") + stacks]
     for label, text, style in (("cost: ", view.cost, "dim"), ("fix: ", view.fix, "green")):
         lines += screen.prose(line(margin, (label, style)), text) if text else []
     return lines

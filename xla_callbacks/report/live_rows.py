@@ -10,7 +10,7 @@ from xla_callbacks.diagnosis.ranks.rank import known_parts
 from xla_callbacks.measure.windows import merged_window, ratio, steps_of
 from xla_callbacks.report.blocks import Share
 from xla_callbacks.report.figures import why_unjudged
-from xla_callbacks.report.liveness import ELSE_THAN_KILLED, lasted, phase_seconds, silent_ranks
+from xla_callbacks.report.liveness import ELSE_THAN_KILLED, lasted, lost_ranks, phase_seconds, silent_ranks
 from xla_callbacks.report.views import overview
 from xla_callbacks.report.views.words import joined, moment, sentence, step_range
 from xla_callbacks.schema.findings import Finding, StallDetails
@@ -23,6 +23,7 @@ _RECENT_SECONDS = 10.0
 _CURVE_POINTS = 40
 _LATE_SHARE = 0.4  # of the silence after which a job counts as dead
 _QUIET_SECONDS, _QUIET_STEPS = 5.0, 3  # a step that takes longer than both is pointed out
+_STANDS_OUT = 0.1  # of its step: by so much a rank's host must outwork the others' to be named
 _ENDINGS = {
     Status.FINISHED: ("green", ""),
     Status.INTERRUPTED: ("yellow", "by Ctrl-C"),
@@ -101,7 +102,7 @@ def context(run: MergedRun) -> list[str]:
 def notices(run: MergedRun) -> list[str]:
     missing = run.missing_ranks and f"This folder has nothing from {named(run.missing_ranks)} so far."
     unjudged = sentence(why_unjudged(run) or "")
-    return [notice for notice in (missing, unjudged, *run.faults.values()) if notice]
+    return [notice for notice in (missing, lost_ranks(run), unjudged, *run.faults.values()) if notice]
 
 
 def open_findings(run: MergedRun) -> list[Finding]:
@@ -129,7 +130,7 @@ def _only_evaluates(run: MergedRun) -> bool:
 def _status(run: MergedRun, elapsed: float) -> LiveRow:
     life = run.liveness
     if life is None:
-        colour, how = _ENDINGS.get(run.status or Status.FAILED, ("red", overview.failure(run) or ""))
+        colour, how = _ENDINGS.get(run.status or Status.FAILED, ("red", _failure(run)))
         took = run.wall_clock and f"after {lasted(run.wall_clock.seconds)}"
         return LiveRow("Status", run.status or ABSENT, joined(how, took, f"at {moment(run.updated_at)}"), colour)
     if life.age_seconds is None:
@@ -150,6 +151,13 @@ def _status(run: MergedRun, elapsed: float) -> LiveRow:
             "yellow",
         )
     return LiveRow("Status", "running", f"updated {age} ago", "green")
+
+
+def _failure(run: MergedRun) -> str:
+    """What follows the word `failed`."""
+    error = run.error
+    cause = error and ("out of memory" if error.out_of_memory else error.type)
+    return joined(cause, overview.place_of_failure(run), by=" ")
 
 
 def _phase(run: MergedRun, elapsed: float, pace: _Pace | None) -> LiveRow | None:
@@ -345,7 +353,10 @@ def _memory(run: MergedRun) -> LiveRow:
 
 
 def _slowest_rank(run: MergedRun) -> LiveRow | None:
-    """Ranks keep in step, so the slowest is the one that waits least for its device, and so for the others."""
+    """Ranks keep in step, so the slowest is the one that waits least for its device, and so for the others.
+
+    A collective that blocks the host counts as its work. Then all ranks look alike, and none is named.
+    """
     own = {
         row.rank: sum(seconds for part, seconds in parts.items() if part is not Part.DEVICE_WAIT)
         for row in run.rank_table
@@ -355,8 +366,8 @@ def _slowest_rank(run: MergedRun) -> LiveRow | None:
         return None
     blamed = next((each for each in run.findings if each.kind is Kind.STRAGGLER and each.rank in own), None)
     rank = blamed.rank if blamed and blamed.rank is not None else max(own, key=lambda rank: own[rank])
-    host = next(row.host for row in run.rank_table if row.rank == rank)
-    value = joined(str(rank), host and f"on {host}", by=" ")
+    row = next(row for row in run.rank_table if row.rank == rank)
+    value = joined(str(rank), row.host and f"on {row.host}", by=" ")
     if blamed:
         lost = ratio(blamed.seconds_lost, blamed.count)
         return LiveRow(
@@ -365,5 +376,9 @@ def _slowest_rank(run: MergedRun) -> LiveRow | None:
             joined("holds up the others", lost and f"by {duration(lost)} a step", by=" "),
             "yellow",
         )
-    note = f"its host works {duration(own[rank])} a step, the usual one {duration(median(own.values()))}"
+    others = median(seconds for other, seconds in own.items() if other != rank)
+    if own[rank] - others <= _STANDS_OUT * max(row.step_seconds or 0.0, own[rank]):
+        note = f"each host works up to {duration(own[rank])} a step, which may include waiting for other ranks"
+        return LiveRow("Slowest rank", "none stands out", note)
+    note = f"its host works {duration(own[rank])} a step, against {duration(others)} on the other ranks"
     return LiveRow("Slowest rank", value, note)

@@ -1,5 +1,6 @@
 """The screen of `watch`, fitted to a terminal of any size."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from xla_callbacks.base.text import counted, percent
@@ -108,7 +109,8 @@ def _findings(run: MergedRun, screen: Screen, room: int | None) -> list[Text]:
     if not found:
         return [line("Findings".ljust(_LABEL), ("none open", "bold"))]
     cards = [card(finding, run_seconds(run)) for finding in found]
-    kinds = joined(*dict.fromkeys(finding.kind for finding in found))
+    counts = Counter(finding.kind for finding in found)
+    kinds = joined(*(f"{kind} ({count})" if count > 1 else kind for kind, count in counts.items()))
     shown = [line("Findings".ljust(_LABEL), (f"{len(found):,} open", "bold"), (f"  {kinds}", "dim"))]
     for index, view in enumerate(cards):
         full, waiting = lines.card(view, screen, brief=True), len(cards) - index - 1

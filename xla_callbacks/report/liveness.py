@@ -3,8 +3,8 @@
 from itertools import pairwise
 
 from xla_callbacks.base.text import named
-from xla_callbacks.report.views.words import joined, moment
-from xla_callbacks.schema.live import Life, Liveness
+from xla_callbacks.report.views.words import joined, moment, sentence
+from xla_callbacks.schema.live import EvaluationProgress, Life, Liveness
 from xla_callbacks.schema.merged import MergedRun
 
 ELSE_THAN_KILLED = "frozen, or cannot write to its folder"
@@ -37,6 +37,26 @@ def silent_ranks(life: Liveness) -> str:
         return ""
     silent = f"{_have(life.silent_ranks)} written nothing for over {lasted(life.limit_seconds)}"
     return f"But {silent}, and probably {'was' if len(life.silent_ranks) == 1 else 'were'} killed."
+
+
+def lost_ranks(run: MergedRun) -> str:
+    """Of a job that another rank has ended, as when a collective fails for the lack of one."""
+    lost = [row.rank for row in run.rank_table if row.silent]
+    if run.liveness or not lost:
+        return ""
+    were = "was" if len(lost) == 1 else "were"
+    return sentence(f"{named(lost)} went silent without recording an end, and {were} probably killed")
+
+
+def first_evaluation(run: MergedRun) -> EvaluationProgress | None:
+    """That of a run which only evaluates, while the heartbeat alone knows of it.
+
+    A trainer that plans steps is only checking its model before the first.
+    """
+    progress = run.liveness.progress if run.liveness else None
+    if progress is None or run.steps or run.evaluation or progress.step or progress.total_steps:
+        return None
+    return progress.evaluation
 
 
 def phase_seconds(life: Liveness) -> float:

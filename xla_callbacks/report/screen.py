@@ -65,16 +65,17 @@ class Screen:
     """Where lines are going. Without a width, as in a pipe or a log, nothing is wrapped, so that grep finds it."""
 
     width: int | None = None
+    rows: int = 0  # of a terminal that tells them
 
     @classmethod
     def of(cls, stream: TextIO) -> "Screen":
         if not is_terminal(stream):
             return cls()
         try:
-            columns = os.get_terminal_size(stream.fileno()).columns
+            columns, rows = os.get_terminal_size(stream.fileno())
         except (AttributeError, OSError, ValueError):
-            columns = 0
-        return cls(min(max(columns or shutil.get_terminal_size().columns, NARROWEST), WIDEST))
+            columns = rows = 0
+        return cls(min(max(columns or shutil.get_terminal_size().columns, NARROWEST), WIDEST), rows)
 
     def prose(self, lead: Text, text: str, style: str = "", *, indent: int | None = None) -> list[Text]:
         """`text` after `lead`, with a hanging indent. It breaks only at spaces: never inside a path or a flag."""

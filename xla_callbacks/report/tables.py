@@ -6,9 +6,10 @@ from typing import Literal, TypeAlias
 
 from xla_callbacks.base.errors import did_you_mean
 from xla_callbacks.measure.windows import ratio, total
+from xla_callbacks.report.figures import only_evaluated
 from xla_callbacks.schema.merged import MergedRun
 from xla_callbacks.schema.names import STEP_PARTS, CompileCause
-from xla_callbacks.schema.run import PartSeconds
+from xla_callbacks.schema.run import BatchGroup, PartSeconds, Window
 
 TableName = Literal["windows", "findings", "compiles", "ranks"]
 Row: TypeAlias = dict[str, str | int | float | None]
@@ -25,16 +26,33 @@ def table(run: MergedRun, name: TableName) -> list[Row]:
 
 
 def _windows(run: MergedRun) -> Iterator[Row]:
-    for window in run.throughput.windows:
-        yield {
-            **_picked(window, "first_step last_step steps steady_steps start_seconds seconds samples tokens"),
-            "samples_per_second": window.samples_per_second,
-            "tokens_per_second": ratio(window.tokens, window.seconds),
-            "step_seconds": ratio(window.seconds, window.steps),
-            **_parts(window.parts),
-            **_picked(window, "input_seconds device_busy_seconds compiles executions device_reads"),
-            **_picked(window.memory, "used_bytes peak_bytes limit_bytes host_bytes"),
-        }
+    if run.evaluation and only_evaluated(run):
+        return map(_window_of_batches, run.evaluation.windows)
+    return map(_window, run.throughput.windows)
+
+
+def _window(window: Window) -> Row:
+    return {
+        **_picked(window, "first_step last_step steps steady_steps start_seconds seconds samples tokens"),
+        "samples_per_second": window.samples_per_second,
+        "tokens_per_second": ratio(window.tokens, window.seconds),
+        "step_seconds": ratio(window.seconds, window.steps),
+        **_parts(window.parts),
+        **_picked(window, "input_seconds device_busy_seconds compiles executions device_reads"),
+        **_picked(window.memory, "used_bytes peak_bytes limit_bytes host_bytes"),
+    }
+
+
+def _window_of_batches(group: BatchGroup) -> Row:
+    """The columns of a window of steps, of which a window of batches knows few."""
+    rates = {"samples": group.samples_per_second, "tokens": group.tokens_per_second}
+    return {
+        **dict.fromkeys(_window(Window(first_step=0, last_step=0))),
+        **{unit: None if rate is None else round(rate * group.seconds) for unit, rate in rates.items()},
+        **_picked(group, "seconds samples_per_second tokens_per_second compile_seconds"),
+        "steps": group.batches,
+        "step_seconds": ratio(group.seconds, group.batches),
+    }
 
 
 def _findings(run: MergedRun) -> Iterator[Row]:
@@ -58,10 +76,12 @@ def _compiles(run: MergedRun) -> Iterator[Row]:
 
 def _ranks(run: MergedRun) -> Iterator[Row]:
     for rank in run.rank_table:
+        evaluated: Row = {"steps": rank.evaluation_batches or 0, "samples": rank.evaluation_samples}
         yield {
             **_picked(rank, "rank host status attempt steps last_step samples compiles executions step_seconds"),
             **_parts(rank.parts),
             **_picked(rank, "input_seconds collective_seconds"),
+            **(evaluated if only_evaluated(run) else {}),
         }
 
 

@@ -30,6 +30,9 @@ class RankRow(Struct, kw_only=True):
     parts: PartSeconds | None = None
     input_seconds: float | None = None
     collective_seconds: float | None = None
+    evaluation_batches: int | None = None
+    evaluation_samples: int | None = None
+    silent: bool = False  # its status is `running`, but it has stopped writing
 
 
 class AttemptRow(Struct, kw_only=True):

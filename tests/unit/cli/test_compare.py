@@ -26,6 +26,11 @@ def as_it_was(run):
     return run | {"settings": {"bf16": False}}
 
 
+def slowed(factor):
+    """`paced([0.1] * 4)` on a busy machine, which slows every part."""
+    return summary(windows(50, parts={part: factor * seconds for part, seconds in HEALTHY.items()}))
+
+
 def spmd(devices, **each):
     run = summary(windows(**each))
     return run | {"topology": run["topology"] | {"mode": "spmd", "devices": devices}}
@@ -48,7 +53,8 @@ def test_a_finding_that_has_shrunk_predicts_by_how_much(compare):
     after = [changed(summary(findings=[finding("input_bound", seconds_lost=lost)])) for lost in (1.0, 3.5)]
     assert "Predicted gain 3 s" in compare(as_it_was(before), after[0])
     assert "Predicted gain" not in compare(as_it_was(before), after[1])
-    assert "Predicted gain" not in compare(changed(before), after[0])  # the machine was busier, for all we know
+    busy = slowed(2) | {"findings": before["findings"]}
+    assert "Predicted gain" not in compare(changed(busy), after[0])  # the machine was busier, for all we know
 
 
 def test_the_measured_gain_is_for_the_work_of_the_first_run(compare):
@@ -59,7 +65,7 @@ def test_the_measured_gain_is_for_the_work_of_the_first_run(compare):
 def test_without_a_steady_rate_both_sides_fall_back(compare):
     text = compare(sick(), summary())
     assert text.startswith("10 times as fast. The overall rate")
-    assert "Before: No steady rate (compilation never settled)" in text
+    assert "note: The first run has no steady rate (compilation never settled)" in text
     assert "Predicted gain 35 s" in text and "Measured gain 36 s" in text
 
 
@@ -99,8 +105,33 @@ def test_with_too_few_windows_only_a_large_difference_is_believed(compare):
     ],
 )
 def test_an_unchanged_script_on_a_busy_machine_is_not_called_faster(compare, aside):
-    text = compare(paced([0.172] * 4), paced([0.1] * 4) | aside)
+    text = compare(slowed(1.72), paced([0.1] * 4) | aside)
     assert text.startswith("Nothing that is counted has changed. The steady rate went from 46.5 to 80 samples/s (+72%)")
+
+
+def loading(waiting, computing):
+    return summary(windows(parts=dict.fromkeys(HEALTHY, 0.0) | {"input": waiting, "tracing": computing}))
+
+
+def test_one_part_that_explains_the_difference_is_named_and_is_no_noise(compare):
+    slow, fast = loading(0.0209, 0.00228), loading(0.00589, 0.00307)
+    text = compare(slow, fast)
+    assert text.startswith("2.59 times as fast") and "noise" not in text
+    assert "waiting for input went from 20.9 ms to 5.89 ms a step, and the rest from 2.28 ms to 3.07 ms" in text
+    assert compare(fast, slow).startswith("61% slower")
+
+
+@pytest.mark.parametrize("sides", [((0.01, 0.2), (0.006, 0.1)), ((0.001, 0.2), (0.001, 0.1))])
+def test_a_part_that_is_nearly_the_whole_step_may_still_be_noise(compare, sides):
+    assert compare(*(loading(*side) for side in sides)).startswith("Nothing that is counted")
+
+
+@pytest.mark.parametrize(("seconds", "is_gone"), [(0.0446, False), (0.02, True)])
+def test_a_finding_is_gone_and_predicts_a_gain_only_if_its_part_has_shrunk(compare, seconds, is_gone):
+    before = loading(0.005, 0.0487) | {"findings": [finding("host_bound", "info", seconds_lost=1.29)]}
+    text = compare(as_it_was(before), changed(loading(0.005, seconds)))
+    assert ("Predicted gain 1.29 s" in text) == ("Findings that are gone" in text) == is_gone
+    assert ("hardly faster info host_bound" in text) != is_gone
 
 
 def shapes(least, most):
@@ -126,7 +157,7 @@ def test_what_changed_is_listed(compare, key, before, after, row):
 
 
 def test_the_ends_of_a_range_of_lengths_are_listed_but_explain_nothing(compare):
-    text = compare(paced([0.2] * 4, batch_shapes=shapes(9, 198)), paced([0.1] * 4, batch_shapes=shapes(11, 190)))
+    text = compare(slowed(2) | {"batch_shapes": shapes(9, 198)}, paced([0.1] * 4, batch_shapes=shapes(11, 190)))
     assert text.startswith("Nothing that is counted") and "int64[8, 9-198] int64[8, 11-190]" in text
 
 
@@ -138,7 +169,7 @@ def test_a_setting_that_one_run_lacks_is_not_said_to_differ(compare):
 def test_findings_are_gone_remaining_or_new(compare):
     eased, stays = finding("input_bound"), finding("host_sync")
     after = [finding("cpu_fallback"), stays, eased | {"severity": "info"}]
-    text = compare(summary(findings=[eased, stays]), summary(findings=after))
+    text = compare(summary(windows(parts=SLOW_LOADER), findings=[eased, stays]), summary(findings=after))
     assert "gone warning input_bound a input_bound Problems that remain warning host_sync" in text
     assert "are new warning cpu_fallback" in text
 
@@ -158,7 +189,7 @@ def test_scaling_allows_for_a_smaller_batch_per_device(compare):
 
 def test_a_run_without_steps_or_that_failed_says_so(compare):
     text = compare(summary(), summary([], status="failed", error={"type": "KeyError", "step": 1}))
-    assert text.startswith("The rates cannot be compared") and "After: The run failed (KeyError)" in text
+    assert text.startswith("The rates cannot be compared") and "note: The second run failed (KeyError)" in text
 
 
 @pytest.mark.parametrize(

@@ -150,3 +150,8 @@ def test_its_views_cope_with_any_figure_being_null_zero_or_negative():
     ):
         assert "None" not in render_page(variant, "") and closing(variant, "", Screen(80))
         assert comparison_report((variant, other), ("", ""))
+
+
+def test_a_single_batch_is_the_only_one():
+    text = flat(closing(evaluated([]), "", Screen()))
+    assert "the only batch" in text and "all 1" not in text

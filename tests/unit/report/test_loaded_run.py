@@ -171,3 +171,13 @@ def test_a_profiler_shows_all_ranks_of_the_run_that_its_copies_made(tmp_path):
     assert profiler._repr_html_() is None  # that run is older than the profiler
     write_folder(tmp_path, job(2, started_at=profiler._created_at + 1))
     assert "<li>2 ranks</li>" in page_in(profiler._repr_html_())
+
+
+def test_the_tables_of_a_run_that_only_evaluated_count_its_batches(tmp_path):
+    groups = [{"batches": 4, "seconds": 0.5, "samples_per_second": 128.0}] * 3
+    done = {"batches": 30, "samples": 480, "seconds": 5.0, "windows": groups}
+    run = load_run(write_folder(tmp_path, [summary([], rank=rank, world_size=2, evaluation=done) for rank in (0, 1)]))
+    assert [(row["steps"], row["samples"]) for row in run.table("ranks")] == [(30, 240)] * 2
+    rows = run.table("windows")
+    assert [(row["steps"], row["samples"], row["step_seconds"]) for row in rows] == [(4, 64, 0.125)] * 3
+    assert list(rows[0]) == documented_columns("windows") and rows[0]["first_step"] is None

@@ -221,3 +221,16 @@ def test_a_path_under_the_current_directory_is_shown_from_there(tmp_path, monkey
     shown = {row.strip() for row in finding_text(found).splitlines()}
     assert {"src/train.py:42 in step", f"{beside}:7 in step", "src/train.py:9 in main"} <= shown
     assert found["sites"][0]["file"] == inside
+
+
+def test_the_closing_screen_shows_each_line_that_a_finding_is_about():
+    sites = [Site("train.py", number, "step", source="x.item()") for number in (42, 57)]
+    text = "\n".join(closed(summary(findings=[read_in_mid_step(sites=sites)])))
+    assert "train.py:42" in text and "train.py:57" in text
+
+
+def test_a_tall_terminal_has_room_for_more_fixes():
+    run = typed(summary(findings=[read_in_mid_step(topic=str(n), seconds_lost=0.01) for n in range(6)]))
+    short, tall = (closing(run, "runs/a", Screen(100, rows)) for rows in (10, 50))
+    assert len(short) <= HEIGHT < len(tall) < 50
+    assert sum("fix:" in row.plain for row in tall) == 6

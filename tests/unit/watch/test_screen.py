@@ -140,3 +140,54 @@ def test_a_terminal_is_kept_current_and_given_back(tmp_path, leave):
         process.kill()
         os.close(ours)
         os.close(theirs)
+
+
+@pytest.mark.parametrize(
+    ("parts", "expected"),
+    [
+        ({"tracing": 0.0181, "device_wait": 0.0779}, "Slowest rank none stands out"),
+        (
+            {"tracing": 0.031, "device_wait": 0.065},
+            "Slowest rank 1 on host-0 its host works 35 ms a step, against 20 ms",
+        ),
+    ],
+)
+def test_a_rank_is_named_only_if_it_stands_out(tmp_path, parts, expected):
+    usual = dict.fromkeys(documents.HEALTHY, 0.0) | {"input": 0.004, "tracing": 0.016, "device_wait": 0.08}
+    for rank, own in enumerate([usual, usual | parts]):
+        records = documents.windows(copies=2, parts=own)
+        documents.write_rank(tmp_path, documents.summary(records, rank=rank, world_size=2))
+    assert expected in Viewer(tmp_path).look()
+
+
+def test_findings_of_one_kind_are_counted(tmp_path):
+    found = [documents.finding(topic="a"), documents.finding(topic="b"), documents.finding("cpu_fallback")]
+    shown = Viewer(documents.write_folder(tmp_path, [documents.summary(findings=found)])).look()
+    assert "3 open" in shown and "host_sync (2)" in shown and "cpu_fallback (" not in shown
+
+
+def reported(folder, capsys):
+    assert main(["report", str(folder)]) == 0
+    return " ".join(capsys.readouterr().out.split())
+
+
+def test_a_report_on_a_first_evaluation_says_what_the_heartbeat_knows(tmp_path, capsys):
+    going = {"batches": 152, "total_batches": 250, "recent": {"steps": 20, "seconds": 1.0}, "recent_samples": 80}
+    documents.write_folder(tmp_path, [documents.summary([], status="running")])
+    beat(tmp_path, time.time(), phase="evaluating", step=None, evaluation=going)
+    text = reported(tmp_path, capsys)
+    assert (
+        text.startswith("The run is evaluating") and "n/a" not in text and "step" not in text.replace(str(tmp_path), "")
+    )
+    assert "Batch 152 of 250 Rate 80 samples/s in the last 20 batches One batch 50 ms" in text
+
+
+@pytest.mark.parametrize(("age", "is_silent"), [(300, True), (1, False)])
+def test_a_rank_that_went_silent_in_a_failed_job_is_named(tmp_path, capsys, age, is_silent):
+    failed, killed = documents.job(2, status="running", updated_at=time.time() - 400)
+    documents.write_folder(tmp_path, [failed | {"status": "failed", "error": {"type": "OSError", "step": 41}}, killed])
+    beat(tmp_path, time.time() - age, rank=1)
+    text, shown = reported(tmp_path, capsys), Viewer(tmp_path, time.time()).look()
+    assert ("(went silent)" in text) == ("(running)" not in text) == is_silent
+    assert all(("Rank 1 went silent" in each) == is_silent for each in (text, shown))
+    assert "Status failed OSError at step 41 on rank 0" in shown

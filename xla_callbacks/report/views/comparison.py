@@ -8,7 +8,7 @@ from xla_callbacks.measure.windows import ratio
 from xla_callbacks.report import comparison
 from xla_callbacks.report.blocks import Facts, Figure, Note, Report, Section, Table, Verdict
 from xla_callbacks.report.changes import Change, changes, recorded_once
-from xla_callbacks.report.comparison import LEAST_WINDOWS, RateChange, Saving, Scaling
+from xla_callbacks.report.comparison import LEAST_WINDOWS, LonePart, RateChange, Saving, Scaling
 from xla_callbacks.report.figures import (
     fallback_calls,
     is_lazy,
@@ -46,22 +46,26 @@ def comparison_report(runs: Runs, locations: tuple[str, str]) -> Report:
     leading = change or comparison.evaluation_change(before, after)
     changed = changes(before, after)
     causes = [each for each in changed if each.bears_on_speed]
-    saving = change and causes and comparison.saving(before, after, change)
-    new = comparison.only_in(after, before)
+    lone = comparison.lone_part(before, after, leading) if leading and not causes else None
+    explanation = _one_part(lone, after) if lone else _what_changed(causes)
+    saving = change and (causes or lone) and comparison.saving(before, after, change)
+    gone, new = comparison.only_in(before, after), comparison.only_in(after, before)
+    unchanged = [finding for finding in gone if comparison.still_as_slow(finding, before, after)]
     sections = [
         section("What changed", *_changes(runs, changed)),
         section("The spread of each run's windows", _windows(leading) if leading else None),
         section("The run", _totals(runs, change.unit if change else Unit.SAMPLES)),
         _step(runs, leading.basis if leading else Basis.GLOBAL),
         section("Evaluation", _evaluation(runs)),
-        _findings("Findings that are gone", comparison.only_in(before, after), before),
+        _findings("Findings that are gone", [finding for finding in gone if finding not in unchanged], before),
+        _findings("No longer reported, though that part is hardly faster", unchanged, before),
         _findings("Problems that remain", [finding for finding in problems(after) if finding not in new], after),
         Section("Findings that are new", [card(finding, run_seconds(after)) for finding in new]) if new else None,
     ]
     return Report(
         location=" -> ".join(locations),
         context=[],
-        verdict=_verdict(leading, causes),
+        verdict=_verdict(leading, explanation),
         notices=_notices(runs, change),
         figures=[*(_gain(saving) if saving else ()), *(_scaling(scaling, after) if scaling else ())],
         cards=[],
@@ -69,19 +73,19 @@ def comparison_report(runs: Runs, locations: tuple[str, str]) -> Report:
     )
 
 
-def _verdict(change: RateChange | None, causes: Sequence[Change]) -> Verdict:
-    """A run is called faster or slower only if the windows rule out chance, and something else has changed too."""
+def _verdict(change: RateChange | None, explanation: str | None) -> Verdict:
+    """A run is called faster or slower only if the windows rule out chance, and there is an explanation."""
     if change is None:
         return Verdict(Severity.INFO, "The rates cannot be compared", "One of the runs has none.")
     rates = f"The {_rate_name(change)} went from {number(change.before)} to {number(change.after)} "
     rates += f"{_unit(change, change.unit)}/s"
-    by_how_much, what = f"{rates} ({_signed(change.factor)})", _what_changed(causes)
+    by_how_much, what = f"{rates} ({_signed(change.factor)})", explanation or "Nothing that is counted has changed."
     if change.is_within_spread:
         within = f"which is within the spread of the windows ({percent(change.spread)})"
         return Verdict(Severity.INFO, "No clear change", f"{by_how_much}, {within}. {what}")
     if change.factor == 1:
         return Verdict(Severity.INFO, "No change", f"{rates}. {what}")
-    if not causes:
+    if not explanation:
         doubt = (
             f"but the settings, batches, counts, device and versions are the same. {_BUSY}, so this may be noise. "
             "If you changed something that is not recorded, such as the model's code, run both again in turn."
@@ -116,11 +120,19 @@ def _for_windows(change: RateChange) -> str:
     return f"each run needs {LEAST_WINDOWS} windows after warm-up, so {how}"
 
 
-def _what_changed(causes: Sequence[Change]) -> str:
+def _one_part(lone: LonePart, run: Summary) -> str:
+    part, rest = (f"from {duration(old)} to {duration(new)}" for old, new in (lone.seconds, lone.rest))
+    return (
+        f"One part explains it: {run.label_of(lone.part)} went {part} a {overview.step_noun(run)}, "
+        f"and the rest {rest}. No recorded setting differs, so look at what else you changed, such as code or data."
+    )
+
+
+def _what_changed(causes: Sequence[Change]) -> str | None:
     names = list(dict.fromkeys("batch shapes" if each.is_shape else each.name for each in causes))
     rest = len(names) - _MOST_NAMED
     listed = joined(joined(*names[:_MOST_NAMED]), rest > 0 and f"{rest} more", by=" and ")
-    return f"What changed: {listed}." if names else "Nothing that is counted has changed."
+    return f"What changed: {listed}." if names else None
 
 
 def _changes(runs: Runs, changed: Sequence[Change]) -> list[Table | Note]:
@@ -145,7 +157,7 @@ def _windows(change: RateChange) -> Table | None:
     ]
     note = (
         f"Rates are in {_unit(change, sides[0][1].unit)}/s. The spread is their standard deviation over their mean; "
-        "the verdict adds the two in quadrature. "
+        "the verdict combines those of both runs. "
         f"{_BUSY}, which no spread shows: repeat both runs before you rely on a difference."
     )
     return Table("", ["", "Windows", "Slowest", "Median", "Fastest", "Spread"], rows, note=note)
@@ -153,18 +165,25 @@ def _windows(change: RateChange) -> Table | None:
 
 def _notices(runs: Runs, change: RateChange | None) -> list[str]:
     notices = []
-    for name, run in zip(("Before", "After"), runs, strict=True):
+    for name, run in zip(("first", "second"), runs, strict=True):
         told = [*overview.notices(run), sentence(overview.failure(run) or "")]
         if change and change.basis is not Basis.STEADY and not run.throughput.rate(Basis.STEADY, change.unit):
             reason = why_absent(run, FigureName.STEADY_SAMPLES_PER_SECOND)
-            lack = joined("No steady rate", reason and f"({reason})", by=" ")
+            lack = joined("The run has no steady rate", reason and f"({reason})", by=" ")
             told.append(f"{lack}, so the overall rates are compared, with compiles and pauses.")
-        notices += [f"{name}: {text}" for text in told if text]
+        notices += [_about(name, text) for text in told if text]
     steps = [run.steps for run in runs]
     if change and change.basis is not Basis.STEADY and steps[0] != steps[1]:
         lengths = f"{whole(steps[0])} and {whole(steps[1])} steps"
         notices.append(f"The runs have {lengths}, and start-up weighs more in the overall rate of the shorter one.")
     return notices
+
+
+def _about(which: str, notice: str) -> str:
+    """A notice of one run, reworded to say which."""
+    if notice.startswith("The run "):
+        return notice.replace("The run ", f"The {which} run ", 1)
+    return f"{notice.removesuffix('.')} (in the {which} run)."
 
 
 def _gain(saving: Saving) -> list[Figure]:

@@ -5,7 +5,8 @@ from xla_callbacks.measure.latency import LEAST_FOR_P90
 from xla_callbacks.measure.windows import ratio
 from xla_callbacks.report.blocks import Facts, Figure
 from xla_callbacks.report.figures import only_evaluated
-from xla_callbacks.report.views.words import joined, whole
+from xla_callbacks.report.views.words import all_of, joined, whole
+from xla_callbacks.schema.live import EvaluationProgress
 from xla_callbacks.schema.names import FigureName
 from xla_callbacks.schema.run import Counts, Evaluations, Latency, Summary
 
@@ -16,7 +17,7 @@ def figures(run: Summary) -> list[Figure]:
         return []
     estimated = FigureName.EVALUATION in run.estimated and "estimated"
     ran_later = done.time and not done.first and "perhaps without the work that ran later"
-    overall = joined(f"all {_batches(done.batches)}", done.compiles and "with compiles", ran_later, estimated)
+    overall = joined(all_of(done.batches, "batch", "batches"), done.compiles and "with compiles", ran_later, estimated)
     found = [
         _warm_rate(done, estimated),
         _first_rate(done),
@@ -24,6 +25,17 @@ def figures(run: Summary) -> list[Figure]:
         *(_latency(done.latency) if done.latency else ()),
     ]
     return list(filter(None, found))
+
+
+def figures_so_far(running: EvaluationProgress) -> list[Figure]:
+    """What a heartbeat tells of an evaluation that has not ended."""
+    total = running.total_batches
+    found = [Figure("Batch", joined(whole(running.batches), total and whole(total), by=" of "))]
+    if (time := running.recent) and (each := ratio(time.seconds, time.steps)):
+        covers = f"in the last {_batches(time.steps)}"
+        found.append(_rate("Rate", ratio(running.recent_samples, time.seconds), 1 / each, covers))
+        found.append(Figure("One batch", duration(each), note=covers))
+    return found
 
 
 def facts(run: Summary) -> Facts | None:

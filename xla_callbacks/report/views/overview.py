@@ -17,10 +17,11 @@ from xla_callbacks.report.figures import (
     why_absent,
     why_unjudged,
 )
-from xla_callbacks.report.liveness import unfinished
+from xla_callbacks.report.liveness import first_evaluation, lost_ranks, unfinished
 from xla_callbacks.report.views.findings import verdict_on
 from xla_callbacks.report.views.trace import verdict_from_traces
-from xla_callbacks.report.views.words import joined, sentence, viewer_command
+from xla_callbacks.report.views.words import all_of, joined, sentence, viewer_command
+from xla_callbacks.schema.live import Life
 from xla_callbacks.schema.merged import MergedRun
 from xla_callbacks.schema.names import Basis, FigureName, Kind, Severity, Status, Unit
 from xla_callbacks.schema.run import OutOfMemory, StepTime, Summary
@@ -38,11 +39,12 @@ _ENDINGS = {
 }
 
 
-def context(run: Summary) -> list[str]:
+def context(run: MergedRun) -> list[str]:
     topology, done = run.topology, run.evaluation if only_evaluated(run) else None
     samples, seconds = (done or run).samples, (done or run).seconds
+    some = done or first_evaluation(run)
     pieces = [
-        counted(done.batches, "evaluation batch", "evaluation batches") if done else counted(run.steps, "step"),
+        counted(some.batches, "evaluation batch", "evaluation batches") if some else counted(run.steps, "step"),
         samples and counted(samples, "sample"),
         seconds and duration(seconds),
         topology.devices and counted(topology.devices, joined(topology.device_kind, "device", by=" ")),
@@ -59,9 +61,15 @@ def failure(run: Summary) -> str | None:
         return None
     if not (error := run.error):
         return "the run failed"
+    how = "the run ran out of memory" if error.out_of_memory else "the run failed"
+    return joined(how, error.type and f"({error.type})", place_of_failure(run), by=" ")
+
+
+def place_of_failure(run: Summary) -> str:
+    """'at step 306 on rank 0'."""
+    if not (error := run.error):
+        return ""
     return joined(
-        "the run ran out of memory" if error.out_of_memory else "the run failed",
-        error.type and f"({error.type})",
         error.step is not None and f"at step {error.step}",
         error.rank is not None and len(run.ranks) > 1 and f"on rank {error.rank}",
         by=" ",
@@ -78,6 +86,10 @@ def verdict(run: MergedRun) -> Verdict:
         return Verdict(Severity.WARNING, "The run could not be judged", "Its figures may miss much of what it did.")
     if found := verdict_on(run.findings, run_seconds(run)) or verdict_from_traces(run):
         return found
+    if run.liveness and first_evaluation(run):
+        if run.liveness.state is Life.DEAD:
+            return Verdict(Severity.INFO, "The run was evaluating", "Its figures are those of its last update.")
+        return Verdict(Severity.INFO, "The run is evaluating", "The other figures come when the evaluation ends.")
     if not (run.steps or run.evaluation):
         return Verdict(Severity.INFO, "No training step finished", "There is nothing to judge yet.")
     if run.missing_ranks:
@@ -95,7 +107,7 @@ def notices(run: MergedRun) -> list[str]:
     if run.status is Status.RUNNING:
         ended = [unfinished(run)]
     unjudged = [sentence(reason)] if (reason := why_unjudged(run)) else []
-    return [*unjudged, *ended, *run.notes, *run.faults.values()]
+    return [*unjudged, *ended, *filter(None, [lost_ranks(run)]), *run.notes, *run.faults.values()]
 
 
 def rates(run: Summary) -> list[Figure]:
@@ -220,7 +232,7 @@ def _steps_covered(run: Summary, basis: Basis, time: StepTime) -> str:
     steady, nouns = ("warm", ("batch", "batches")) if only_evaluated(run) else ("steady", ("step", "steps"))
     if basis is Basis.STEADY:
         return counted(time.steps, *(f"{steady} {noun}" for noun in nouns))
-    return f"all {counted(time.steps, *nouns)}"
+    return all_of(time.steps, *nouns)
 
 
 def _largest_part(run: Summary) -> str:

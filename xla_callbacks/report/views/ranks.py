@@ -87,7 +87,7 @@ def _table(run: MergedRun, blamed: set[int]) -> Table:
     cells = [
         [
             str(row.rank),
-            joined(row.host or ABSENT, row.status not in (None, Status.FINISHED) and f"({row.status})", by=" "),
+            joined(row.host or ABSENT, _ending(row), by=" "),
             *(whole(each[row.rank]) for each in counted.values()),
             *(duration(times[row.rank][name]) for name in known),
         ]
@@ -106,6 +106,12 @@ def _table(run: MergedRun, blamed: set[int]) -> Table:
     )
     marked = [index for index, row in enumerate(shown) if row.rank in blamed]
     return Table("", ["Rank", "Host", *counted, *known], cells, (0, 1), note, marked)
+
+
+def _ending(row: RankRow) -> str:
+    if row.silent:
+        return "(went silent)"
+    return "" if row.status in (None, Status.FINISHED) else f"({row.status})"
 
 
 def _times(row: RankRow) -> dict[str, float | None]:

@@ -9,6 +9,7 @@ from xla_callbacks.measure.windows import ratio
 from xla_callbacks.report.blocks import Breakdown, Facts, Report, Section, Share, Table
 from xla_callbacks.report.changes import shape_texts
 from xla_callbacks.report.figures import is_lazy, is_only_a_log, main_phase, only_evaluated, run_seconds, sum_known
+from xla_callbacks.report.liveness import first_evaluation
 from xla_callbacks.report.views import account, evaluation, overview, ranks, trace
 from xla_callbacks.report.views.findings import card, cost_methods
 from xla_callbacks.report.views.rate_chart import PAUSES, evaluation_chart, rate_chart
@@ -32,6 +33,16 @@ def run_report(run: MergedRun, location: str) -> Report:
     if is_only_a_log(run):
         cards, buffers = [card(finding) for finding in run.findings], account.buffers_section(run)
         return Report(location, [], overview.verdict(run), run.notes, [], cards, [buffers] if buffers else [])
+    if running := first_evaluation(run):
+        return Report(
+            location=location,
+            context=overview.context(run),
+            verdict=overview.verdict(run),
+            notices=overview.notices(run),
+            figures=[*evaluation.figures_so_far(running), *filter(None, [overview.memory(run)])],
+            cards=[card(finding, about=Phase.EVAL) for finding in run.findings],
+            sections=list(filter(None, [ranks.attempts_section(run), section("Set-up", *_setup(run), reference=True)])),
+        )
     trains = not only_evaluated(run)
     pace = [*overview.rates(run), overview.step_time(run)] if trains else evaluation.figures(run)
     figures = [

@@ -3,7 +3,7 @@
 import shlex
 import time
 
-from xla_callbacks.base.text import ABSENT
+from xla_callbacks.base.text import ABSENT, counted
 from xla_callbacks.report.blocks import Command, ReportBlock, Section
 from xla_callbacks.storage.layout import TORCH_JSON
 
@@ -28,6 +28,11 @@ def joined(*pieces: object, by: str = ", ") -> str:
 
 def sentence(text: str) -> str:
     return text and text[0].upper() + text[1:] + ("" if text.endswith(".") else ".")
+
+
+def all_of(count: int, noun: str, plural: str) -> str:
+    """'all 21 batches', 'the only batch'."""
+    return f"the only {noun}" if count == 1 else f"all {counted(count, noun, plural)}"
 
 
 def step_range(first: int | None, last: int | None, noun: str = "step", plural: str = "steps") -> str:
