@@ -122,7 +122,7 @@ class DeviceClock:
                 is_seen, stop = facts.device_is_seen and not span.counters_were_reset, first
                 while stop < known and queue[stop][0] < span.end:
                     stop += 1
-                is_short = stop - first < span.launches
+                is_short = stop - first < (span.launches or (self._launches_uncounted and span.step is not None))
                 if is_short and is_seen and stop < known and queue[stop][0] <= span.end + _LAUNCH_DELAY_SECONDS:
                     stop += 1
                 executions = queue[first:stop]

@@ -1,4 +1,4 @@
-"""Dynamo's words for a failed guard, as torch 2.9 and 2.14 give them."""
+"""Dynamo's words for a failed guard, as torch 2.8, 2.9 and 2.14 give them."""
 
 import pytest
 from hypothesis import given
@@ -13,6 +13,7 @@ CASES = {
     "2 <= x.size()[0]  # return x  # a.py:7 in f (user code shown is first use)": (GuardKind.SHAPE, "x"),
     "(x.size()[0] % 2) == 0  # x  # a.py:3 in h": (GuardKind.SHAPE, "x"),
     "self._modules['a']._modules['0'].p == 0.1   # F.dropout(x)  # a.py:7 in f": (GuardKind.NUMBER, "self.a[0].p"),
+    "self.scale == 7      (HINT: torch.compile considers integer attributes)": (GuardKind.NUMBER, "self.scale"),
     "G['T'] == -1e-05": (GuardKind.NUMBER, "T"),
     "___as_tensor(lr).item() == 0.5": (GuardKind.NUMBER, "lr"),
     "self.name == 'a'": (GuardKind.VALUE, "self.name"),

@@ -22,7 +22,10 @@ def with_sleeps(front_end):
     model = jobs.model_with(lambda trains: watch.sleep(*(("training", 0.03) if trains else ("evaluation", 0.4))))
     job = getattr(jobs, front_end)
     job(model, jobs.rows(STEPS * jobs.BATCH), collate=collate, every=EVERY, save=lambda: watch.sleep("saving", 0.1))
-    return read_summary("run"), dict(watch), met.metric_data("CompileTime")[1] * 1e-9, time.perf_counter() - began
+    summary = read_summary("run")
+    # Lightning compiles a few small graphs before the run begins, and those are start-up.
+    compiled = sum(length for ended, length in met.metric_data("CompileTime")[2] if ended > summary["started_at"])
+    return summary, dict(watch), compiled * 1e-9, time.perf_counter() - began
 
 
 @pytest.mark.parametrize("front_end", ["loop", "lightning", "huggingface"])

@@ -1,5 +1,7 @@
 """What Dynamo knows explains the recompiles under torch.compile(backend="openxla")."""
 
+from importlib.metadata import version
+
 import pytest
 
 from tests.torch_runtime.compile_cases import BREAKS, RECOMPILES, run
@@ -17,7 +19,9 @@ def test_a_recompile_has_its_cause_and_a_fix_that_works(name):
         9,
     )
     assert (case.says in finding["message"], case.fix in finding["fix"]) == (True, True)
-    assert [site["source"] for site in finding["sites"]] == [case.line]
+    # Before torch 2.9, a guard does not name its line.
+    lines = [case.line, *["def forward(self, x):"] * version("torch").startswith(("2.7.", "2.8."))]
+    assert [site["source"] in lines for site in finding["sites"]] == [True]
     assert after["results"] == pytest.approx(before["results"], rel=1e-4)
     assert alarms(after["summary"]) == []
 

@@ -83,7 +83,7 @@ _SHORT_LINE = re.compile(r"# (\S+):(\d+) in (\S+)")
 def read_guard(reason: str) -> Guard:
     """Such as `0/1: self.scale == 3  # return x * self.scale  # train.py:16 in forward`."""
     first_line, _, rest = reason.partition("\n")
-    check = re.sub(r"^[\d/!_]+: ", "", first_line).partition("  #")[0].strip()
+    check = re.sub(r"^[\d/!_]+: ", "", first_line).partition("  ")[0].strip()  # a comment or a hint follows
     for spelling, plainer in _SPELLINGS:
         check = re.sub(spelling, plainer, check)
     places = _FULL_LINE.findall(rest) or _SHORT_LINE.findall(first_line)[-1:]
