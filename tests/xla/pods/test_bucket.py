@@ -1,5 +1,6 @@
 """A live run writes through s3fs to moto's server on loopback."""
 
+import logging
 import re
 import tempfile
 
@@ -23,6 +24,8 @@ def with_a_bucket(spools, outage):
 
     tempfile.tempdir, server, warned = spools, Server(), []
     log.addFilter(lambda record: warned.append(record) or True)
+    # aiohttp leaves a traceback of its own when the server goes away in the middle of a request.
+    logging.getLogger("asyncio").addFilter(lambda record: "ClientRequest.write_bytes" not in record.getMessage())
     server.start()
     point_at(pytest.MonkeyPatch(), server.port)
     bucket = fsspec.filesystem("s3", use_listings_cache=False)
