@@ -23,7 +23,7 @@ def test_mypy_rejects_a_misspelt_field_of_any_document(tmp_path):
 
     # Only the schema is followed, which keeps this quick.
     (tmp_path / "mypy.ini").write_text(
-        "[mypy]\n[mypy-xla_callbacks.session.*,xla_callbacks.base.*]\nfollow_imports = skip"
+        "[mypy]\n[mypy-xla_callbacks.session.*,xla_callbacks.base.*,xla_callbacks.report.*]\nfollow_imports = skip"
     )
     command = ["-m", "mypy", "--config-file", tmp_path / "mypy.ini", "--cache-dir", tmp_path, "-c", "\n".join(lines)]
     output = subprocess.run(
