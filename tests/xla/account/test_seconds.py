@@ -38,7 +38,9 @@ def test_every_sleep_is_in_its_part(front_end):
     assert sum(parts.values()) == pytest.approx(clock["seconds"])
     assert clock["goodput_fraction"] == pytest.approx(parts["training"] / clock["seconds"])
     assert clock["seconds"] == pytest.approx(elapsed, abs=1.0)  # the process began before the stopwatch
-    assert parts["compile"] == pytest.approx(compiled, abs=tolerance)
+    hidden = summary["time"]["device_busy_seconds"]  # at most: the device may still run the last graph meanwhile
+    assert hidden < compiled
+    assert compiled - hidden - tolerance <= parts["compile"] <= compiled + tolerance
     slept["other" if front_end == "loop" else "saving"] = slept.pop("saving")
     if front_end == "huggingface":  # its loader sleeps in a thread of its own, while steps run
         del slept["input"]
