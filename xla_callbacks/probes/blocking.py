@@ -85,7 +85,7 @@ class BlockingProbe:
             look.reads[stack].seconds += waited
 
     def _compiles_so_far(self) -> int:
-        return Counters._make(value or 0 for value in self._runtime.counters()).compiles
+        return Counters.of(self._runtime.counters()).compiles
 
     def _watch(self) -> None:
         last = perf_counter()

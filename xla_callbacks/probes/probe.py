@@ -13,7 +13,7 @@ from xla_callbacks.probes.graphs import StepGraphs
 from xla_callbacks.probes.lines import LineWatcher
 from xla_callbacks.probes.observations import Moment, Observation, Observations, note
 from xla_callbacks.runtime.protocol import Landmark, Runtime
-from xla_callbacks.schema.records import Counters, RawCounters
+from xla_callbacks.schema.records import Counters
 
 PART = "the search for source lines"
 _MAX_STACKS = 100_000  # of one step
@@ -65,7 +65,7 @@ class Probe:
 
     def end_step(self, batch: Hashable) -> None:
         """`batch` tells which steps should have the same graph."""
-        began, counters = perf_counter(), _counted(self._runtime.counters())
+        began, counters = perf_counter(), Counters.of(self._runtime.counters())
         launches = _launches(counters) - _launches(self._at_start)
         for read, then in self._step_reads:
             if read.moment is Moment.MID_STEP and self._at_start.barriers < then.barriers == counters.barriers:
@@ -86,7 +86,7 @@ class Probe:
         self.seconds += perf_counter() - began
 
     def _begin_step(self) -> None:
-        self._at_start, self._graphs_at_start = _counted(self._runtime.counters()), self._new_graphs()
+        self._at_start, self._graphs_at_start = Counters.of(self._runtime.counters()), self._new_graphs()
         self._step = StepGraphs()
         self._step_reads: list[tuple[Observation, Counters]] = []  # with the counters just after each
         self._forward_stacks: dict[str, Counter[stacks.Stack]] = defaultdict(Counter)
@@ -95,14 +95,14 @@ class Probe:
 
     def _new_graphs(self) -> int:
         runtime = self._runtime
-        return _counted(runtime.counters()).compiles + runtime.cache_loads() + runtime.read_totals().gathers
+        return Counters.of(runtime.counters()).compiles + runtime.cache_loads() + runtime.read_totals().gathers
 
     # What the line watcher calls
 
     def line_ran(self, frame: FrameType | None, line: int) -> None:
         now, counters, copies = perf_counter(), self._runtime.counters(), self._runtime.copies()
         if counters != self._counters or copies != self._copies:
-            before, after = _counted(self._counters), _counted(counters)
+            before, after = Counters.of(self._counters), Counters.of(counters)
             may_have_read = after.host_calls != before.host_calls or copies != self._copies
             self._counters, self._copies = counters, copies
             made_tensors = after.tensors != before.tensors and (self._compare_graphs or bool(self._backward_ops))
@@ -191,7 +191,3 @@ class Probe:
 
 def _launches(counters: Counters) -> int:
     return counters.cached_launches + counters.compiles
-
-
-def _counted(raw: RawCounters) -> Counters:
-    return Counters._make(value or 0 for value in raw)

@@ -6,11 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from xla_callbacks.base.faults import Faults, unguarded
-from xla_callbacks.runtime import dynamo, torch_tpu, torch_trace
+from xla_callbacks.runtime import dynamo, torch_events, torch_tpu, torch_trace
 from xla_callbacks.runtime.chip import tpu_chips
 from xla_callbacks.runtime.protocol import DeviceShare, Marker, Observable, Placement, Runtime, TraceRefused
 from xla_callbacks.runtime.samples import together
-from xla_callbacks.runtime.torch_events import EventTimer
 from xla_callbacks.schema.names import RuntimeName
 from xla_callbacks.schema.records import CompilerNote, DeviceEvents, RawCounters, Timings
 from xla_callbacks.schema.run import Memory, Topology
@@ -33,7 +32,7 @@ class TorchDevice(Runtime):
         self._trace: torch_trace.TorchTrace | None = None
         self._statistics: dict[str, int] = {}
         if self._is_asynchronous and device.type not in _TIMING_WAITS:
-            self.timer = EventTimer(self._record_event, faults)
+            self.timer = torch_events.EventTimer(self._record_event, faults)
             self._leave_fused_graphs_alone()
 
     def _record_event(self) -> Any:
@@ -45,7 +44,7 @@ class TorchDevice(Runtime):
         if self.timer is not None and self.timer.is_on and self._tpu is not None and self._tpu.fuses_ops():
             self.timer.is_on = False
             why = _FUSED.format("a timing event")
-            self._faults.warn("timing the device", f"{why}, so steps are timed on the host. Training goes on.")
+            self._faults.warn(torch_events.PART, f"{why}, so steps are timed on the host. Training goes on.")
 
     def is_started(self) -> bool:
         return True

@@ -28,6 +28,10 @@ class Counters(NamedTuple):
     host_calls: int = 0  # scalar reads, and ops that ran on the host
     tensors: int = 0  # device tensors made
 
+    @classmethod
+    def of(cls, raw: "RawCounters") -> "Counters":
+        return cls._make(value or 0 for value in raw)
+
 
 RawCounters = tuple[int | None, ...]  # the same, with None for one that has never moved
 

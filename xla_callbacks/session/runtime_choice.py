@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 from xla_callbacks.base.faults import Faults
@@ -36,5 +37,5 @@ def _tensors_in(value: Any, tensor: type, depth: int) -> Iterator[Any]:
         yield value
     elif depth and issubclass(kind, dict | list | tuple):
         items = dict.values(value) if issubclass(kind, dict) else value
-        for _, item in zip(range(_MOST_ITEMS), items, strict=False):
+        for item in islice(items, _MOST_ITEMS):
             yield from _tensors_in(item, tensor, depth - 1)

@@ -36,11 +36,16 @@ def for_varying_batches(evidence: Evidence, varying: list[padding.Variation]) ->
 
 def batches_in_a_graph(evidence: Evidence) -> int:
     """Only a barrier ends the graph that sums the gradients. Hugging Face's are all between steps."""
-    totals = evidence.totals
-    if totals.eager or evidence.compiled_code.functions:  # each batch has its own
+    if _compiles_batches_apart(evidence):
         return 1
+    totals = evidence.totals
     ends = totals.steps if evidence.setup.trainer is Trainer.HUGGINGFACE else max(totals.barriers, totals.steps)
     return max(1, round(evidence.batches / ends))
+
+
+def _compiles_batches_apart(evidence: Evidence) -> bool:
+    """An eager device and `torch.compile` compile for one batch's shape, whatever else is in the step."""
+    return bool(evidence.totals.eager or evidence.compiled_code.functions)
 
 
 def mixes_explain_the_compiles(evidence: Evidence) -> bool:
@@ -59,7 +64,7 @@ def _by_padding(evidence: Evidence, varying: list[padding.Variation]) -> Cure:
     batches = max(1, round(evidence.batches / evidence.steps))
     roles = min(batches // mixed, _ROLES_OF_A_MICRO_BATCH)
     cut_off = max(0, math.ceil((round(compiles.count / max(compiles.steps, 1)) - batches // mixed) / batches))
-    if evidence.totals.eager or evidence.compiled_code.functions:
+    if _compiles_batches_apart(evidence):
         roles, cut_off = 1, 0
     most_shapes = max(1, int(padding.FEW_SHAPES ** (1 / mixed) + 1e-9))
     if (shapes := len(set(zip(*(each.sizes for each in varying), strict=True)))) <= most_shapes:

@@ -88,9 +88,11 @@ class CompiledCode:
         function.count += not note.reached_limit
         function.limit_step = function.limit_step or (number if note.reached_limit else None)
         guard = read_guard(note.guard)
-        if (key := (guard.kind, guard.subject)) in function.guards or len(function.guards) < _MOST_ENTRIES:
+        key = guard.kind, guard.subject
+        if key not in function.guards and len(function.guards) < _MOST_ENTRIES:
             stack = _stack([whole for line in guard.lines if (whole := _with_whole_path(line, note.function))])
-            failed = function.guards.setdefault(key, FailedGuard(guard, stack))
+            function.guards[key] = FailedGuard(guard, stack)
+        if failed := function.guards.get(key):
             failed.guard, failed.steps, failed.last_step = guard, failed.steps + (number != failed.last_step), number
 
 

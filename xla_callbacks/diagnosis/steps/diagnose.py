@@ -28,6 +28,7 @@ from xla_callbacks.diagnosis.steps.evidence import Evidence, Setup
 from xla_callbacks.diagnosis.steps.recompilation import read_behind_the_compiles
 from xla_callbacks.diagnosis.symptoms import absorb
 from xla_callbacks.measure.ledger import Measured
+from xla_callbacks.runtime import dynamo
 from xla_callbacks.runtime.protocol import Observable
 from xla_callbacks.schema.findings import Finding
 from xla_callbacks.schema.names import CompileCause, Kind, Phase, Severity
@@ -81,7 +82,7 @@ class Diagnosis:
         self._notes += notes
         for step in measured.steps if self._notes else ():
             while self._notes and self._notes[0].time <= step.host_end:
-                with self._faults.guard("following torch.compile"):
+                with self._faults.guard(dynamo.PART):
                     self.evidence[step.phase].compiled_code.add(self._notes.popleft(), step)
         compiles = sum(evidence.totals.compiles for evidence in self.evidence.values())
         for phase, evidence in self.evidence.items():
