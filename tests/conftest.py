@@ -1,6 +1,7 @@
 """Settings for every test, and for the processes that tests start."""
 
 import os
+import signal
 
 from hypothesis import settings
 
@@ -21,6 +22,10 @@ os.environ.update(
     # The same graphs and counts in a third of the compile time.
     XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true",
 )
+
+# A shell's background job ignores Ctrl-C, and so would the processes that we send it to.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
