@@ -97,7 +97,64 @@ def test_a_compiled_optimizer_is_given_its_rate_as_a_tensor():
     cure = setup("lr=torch.tensor(0.01)"), step('group["lr"].fill_(0.01 / (1 + step))')
     before, after = followed(Case(*fault, "", None, "", *cure))
     (finding,) = alarms(before["summary"])
-    assert ("lr=torch.tensor(lr)" in finding["fix"], finding["sites"], alarms(after["summary"])) == (True, [], [])
+    assert ("lr=torch.tensor(lr)" in finding["fix"], alarms(after["summary"])) == (True, [])
+    assert [site["source"] for site in finding["sites"]] == ["update()"]
+
+
+_LLAMA = """
+    import transformers
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+    llama = transformers.LlamaModel(transformers.LlamaConfig(vocab_size=8, use_cache=False, **sizes))
+    model = torch.compile(llama, backend="eager", dynamic=False)
+    torch._dynamo.config.recompile_limit = 2
+"""
+
+
+@pytest.mark.parametrize(
+    ("before", "step"),
+    [
+        ("model = compile(torch.nn.Sequential(layer))", "loss = model(x.repeat(1, 1 + step, 1)).sum()"),
+        (_LLAMA, "loss = model(inputs_embeds=x.repeat(1, 1 + step, 1))[0].sum()"),
+    ],
+    ids=["torch", "transformers"],
+)
+def test_a_librarys_model_has_the_line_that_calls_it(before, step):
+    (finding,) = alarms(fresh(run, before, step).value["summary"])
+    assert finding["details"]["function"] == "a module's forward()"
+    assert [site["source"] for site in finding["sites"]] == [step]
+
+
+def whole_loop(profile, leaves_early):
+    import contextlib
+
+    import torch
+    from torch._dynamo.utils import counters
+
+    from xla_callbacks import Profiler
+
+    layer, batches = torch.nn.Linear(4, 4), [torch.ones(2, 4)] * 20
+
+    @torch.compile(backend="aot_eager")
+    def train(profiler):
+        for step, batch in enumerate(profiler.steps(batches) if profiler else batches):
+            layer(batch).sum().backward()
+            if leaves_early and step == 15:
+                break
+        with profiler.paused() if profiler else contextlib.nullcontext():
+            layer(batch)
+
+    with Profiler(profiling_dir="run", profiling_runtime="torch") if profile else contextlib.nullcontext() as profiler:
+        train(profiler)
+    files = {record.co_filename for record in torch._dynamo.utils.get_compilation_metrics()}
+    return {"graphs": counters["stats"]["unique_graphs"], "files": files, "summary": profiler and profiler.summary()}
+
+
+@pytest.mark.parametrize("leaves_early", [False, True])
+def test_a_loop_inside_a_compiled_function_has_none_of_our_code_compiled(leaves_early):
+    bare, outcome = fresh(whole_loop, False, leaves_early).value, fresh(whole_loop, True, leaves_early)
+    assert [file for file in outcome.value["files"] if "xla_callbacks" in str(file)] == []
+    assert (outcome.value["graphs"], outcome.warnings) == (bare["graphs"], [])
+    assert (outcome.value["summary"]["steps"], alarms(outcome.value["summary"])) == (16 if leaves_early else 20, [])
 
 
 def test_layers_that_share_one_limit_are_given_a_higher_one():

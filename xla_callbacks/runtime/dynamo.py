@@ -1,5 +1,8 @@
 """What `torch.compile` has done, from the records that Dynamo keeps anyway. Every private name of Dynamo's is here."""
 
+import contextlib
+import inspect
+import re
 import sys
 import time
 from itertools import takewhile
@@ -11,6 +14,20 @@ from xla_callbacks.schema.records import CompilerNote, GraphBreak, Interval, Rec
 
 PART = "following torch.compile"
 _RECORDS, _CALLBACKS = "torch._dynamo.utils", "torch._dynamo.callback"
+_CALLER = re.compile(r"Line: (?P<line>\d+), Name: (?P<function>.*?), Filename: (?P<file>.*)")
+
+
+def keep_uncompiled(*classes: type) -> None:
+    """Dynamo compiles whatever a compiled function calls. It is to leave these methods alone, and all that they call.
+
+    `torch.compiler.disable` would import Dynamo, and add its wrapper to every step.
+    """
+    with contextlib.suppress(KeyError, AttributeError):  # no torch, or one that is older than 2.7
+        frames = sys.modules["torch"]._C._dynamo.eval_frame
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        for method in (each for kind in classes for each in vars(kind).values() if inspect.isfunction(each)):
+            vars(method)["_torchdynamo_disable"] = True
+            frames.set_code_exec_strategy(inspect.unwrap(method).__code__, skip)
 
 
 class DynamoWatch:
@@ -20,7 +37,7 @@ class DynamoWatch:
         self.graphs = self.compiles_begun = 0
         self.is_compiling = False
         self._faults = faults
-        self._functions: dict[str, Frame] = {}  # by Dynamo's number for each
+        self._functions: dict[str, tuple[Frame, tuple[Frame, ...]]] = {}  # with its callers, by Dynamo's number
         self._latest: object = None  # the last of its records that we have read
         self._latest_break: object = None
         self._intervals: list[Interval] = []
@@ -96,15 +113,21 @@ class DynamoWatch:
     def _add(self, record: Any, ended: float, seconds: float) -> None:
         number = str(record.compile_id).partition("/")[0]
         if record.co_name:
-            self._functions[number] = Frame(record.co_filename, record.co_firstlineno, record.co_name)
-        function, failure = self._functions.get(number), f"{record.fail_type} {record.fail_reason}"
-        reached_limit = "limit" in failure.partition("\n")[0].lower()
+            self._functions[number] = Frame(record.co_filename, record.co_firstlineno, record.co_name), _callers(record)
+        function, callers = self._functions.get(number, (None, ()))
+        reached_limit = "limit" in f"{record.fail_type} {record.fail_reason}".partition("\n")[0].lower()
         self.graphs += bool(record.graph_op_count)
         if (guard := getattr(record, "recompile_reason", None)) or reached_limit:
-            self._notes.append(Recompile(ended, function, guard or "", seconds, reached_limit))
+            self._notes.append(Recompile(ended, function, guard or "", seconds, reached_limit, callers))
         if record.fail_user_frame_filename and function and not reached_limit:
             where = Frame(record.fail_user_frame_filename, record.fail_user_frame_lineno or 0, function.function)
             self._notes.append(GraphBreak(ended, str(record.fail_reason), (where,), skips_function=True))
+
+
+def _callers(record: Any) -> tuple[Frame, ...]:
+    """Outermost first. Dynamo notes them from torch 2.9 on, and puts the compiled function itself last."""
+    found = map(_CALLER.fullmatch, (getattr(record, "stack_trace", None) or [])[:-1])
+    return tuple(Frame(each["file"], int(each["line"]), each["function"]) for each in found if each)
 
 
 def _after(records: list[Any], latest: object) -> list[Any]:

@@ -151,6 +151,7 @@ class Recompile(Struct, frozen=True):
     guard: str  # the check that failed, as Dynamo words it
     seconds: float
     reached_limit: bool = False  # so it made no new graph, and never will
+    callers: tuple[Frame, ...] = ()  # outermost first
 
 
 class GraphBreak(Struct, frozen=True):

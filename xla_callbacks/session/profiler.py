@@ -12,6 +12,7 @@ from xla_callbacks.base import values
 from xla_callbacks.base.errors import OptionError
 from xla_callbacks.base.faults import Faults
 from xla_callbacks.base.options import takes_options
+from xla_callbacks.runtime import dynamo
 from xla_callbacks.schema.names import Pause, Phase
 from xla_callbacks.schema.records import Ending
 from xla_callbacks.session.context import Context, Logger
@@ -56,6 +57,7 @@ class Profiler(FrontEnd):
         self._follower: LoopFollower | None = None
         self._entered = False
         self._unfollowed: Faults | None = None
+        dynamo.keep_uncompiled(Profiler, _Batches, LoopFollower)
 
     def __enter__(self: Self) -> Self:
         # The run begins with the first loop, since the runtime or the process group may only start in between.

@@ -31,6 +31,7 @@ class RecompiledFunction:
     """A function that was compiled again after start-up."""
 
     definition: Call | None
+    callers: Stack
     first_step: int
     count: int = 0
     guards: dict[tuple[GuardKind, str], FailedGuard] = field(default_factory=dict)
@@ -84,7 +85,9 @@ class CompiledCode:
         if note.function not in self.functions and len(self.functions) >= _MOST_ENTRIES:
             return
         definition = _stack([note.function])[0] if note.function else None
-        function = self.functions.setdefault(note.function, RecompiledFunction(definition, number))
+        function = self.functions.setdefault(
+            note.function, RecompiledFunction(definition, _stack(note.callers), number)
+        )
         function.count += not note.reached_limit
         function.limit_step = function.limit_step or (number if note.reached_limit else None)
         guard = read_guard(note.guard)

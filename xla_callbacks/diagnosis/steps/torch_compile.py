@@ -66,9 +66,8 @@ def _recompiles(evidence: Evidence, *, recurs: bool, is_all: bool) -> Finding:
             f"runs it uncompiled, in eager mode, whenever no earlier graph fits: {why}"
         )
     lost = max(code.seconds, evidence.compiles.totals.compile if is_all else 0.0)
-    site = stacks.site(failed.stack, None, None) or (
-        stacks.site((worst.definition,), None, None) if worst.definition else None
-    )
+    function = (worst.definition,) if worst.definition else ()
+    site = stacks.site((*failed.stack, *function, *worst.callers), None, None)
     return Finding(
         Kind.RECOMPILATION,
         wording.by_cost(evidence, lost) if matters else Severity.INFO,
@@ -92,8 +91,12 @@ def _recompiles(evidence: Evidence, *, recurs: bool, is_all: bool) -> Finding:
 def _name(function: RecompiledFunction) -> str:
     if (definition := function.definition) is None:
         return "a function"
-    is_the_users = stacks.split((definition,))[1] is not None
-    return definition.function + ("()" if is_the_users else f"() in {_library_file(definition)}")
+    if stacks.split((definition,))[1] is not None:
+        return f"{definition.function}()"
+    caller = next((call for call in function.callers if "_dynamo" not in _library_file(call)), None)
+    if caller and caller.function.endswith("_call_impl") and definition.function != "forward":  # but a wrapper of it
+        return "a module's forward()"
+    return f"{definition.function}() in {_library_file(definition)}"
 
 
 def _library_file(call: stacks.Call) -> str:
