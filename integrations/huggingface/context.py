@@ -50,7 +50,7 @@ def context_of(trainer: Any, loggers: list[Logger]) -> Context:
         model_device=device_of(trainer.model),
         loggers=loggers,
         planned_steps=state.max_steps if state.max_steps > 0 else None,
-        models=[trainer.model],
+        models=[trainer.model, trainer.model_wrapped] if args.n_gpu > 1 else [trainer.model],  # in a DataParallel
         optimizers=[trainer.optimizer],
         settings=settings | _padding_settings(trainer) | environment_settings(),
     )

@@ -31,6 +31,26 @@ def test_with_torch_tpu_at_hand_the_fix_moves_the_model_there():
     assert "torch_xla" not in finding["fix"] + finding["message"]
 
 
+def devices_under_data_parallel(indexes):
+    import torch
+    from torch._subclasses import FakeTensorMode
+
+    from xla_callbacks.base.faults import Faults
+    from xla_callbacks.session.runtime_choice import accelerators_in_use
+
+    torch.nn.parallel.data_parallel.__globals__.update(
+        _get_available_device_type=lambda: "cuda", _check_balance=lambda indexes: None
+    )
+    with FakeTensorMode():
+        model = torch.nn.DataParallel(torch.nn.Linear(2, 2, device="cuda:0"), indexes)
+        batch = torch.ones(2, device="cuda:0")
+    return [str(device) for device in accelerators_in_use([model], batch, Faults())]
+
+
+def test_data_parallel_uses_the_devices_of_its_replicas():
+    assert fresh(devices_under_data_parallel, [0, 1, 3]).value == ["cuda:0", "cuda:1", "cuda:3"]
+
+
 def test_an_unknown_runtime_fails_at_once():
     with pytest.raises(ValueError, match="profiling_runtime must be auto, xla or torch, not 'cuda'"):
         Profiler(profiling_runtime="cuda")
