@@ -43,6 +43,13 @@ CASES = [
         {"setup": "total = 0", "keep": f"{KEEP}\ntotal += loss.item()", "end": "metrics.append(total)"},
         {"keep": f"{KEEP}\nvalue = loss\n`total += value.detach()`\n{on_logging_steps('print(value)')}"},
     ),
+    Case(
+        "item_in_evaluation",
+        advice.READ_AFTER_THE_LOOP,
+        {"held_out": "held_out = loader * 2", "evaluate": "metrics.append(loss_of(batch, 3).item())"},
+        {"evaluate": "results, value = metrics, loss_of(batch, 3)\n`results.append(value.detach())`"},
+        counter=None,  # they are as many, but after the loop
+    ),
     line(
         "math",
         advice.TORCH_IN_PLACE_OF_MATH,

@@ -14,6 +14,10 @@ READ_LATER = Advice(
     huggingface=_IN_HUGGINGFACE,
     on_torch={Trainer.LOOP: _KEEP, Trainer.LIGHTNING: _IN_LIGHTNING, Trainer.HUGGINGFACE: _IN_HUGGINGFACE},
 )
+READ_AFTER_THE_LOOP = Advice(
+    "read_after_the_loop",
+    "keep each batch's result as a tensor (results.append(value.detach())), and read them after the last batch",
+)
 DECIDE_ON_DEVICE = Advice(
     "decide_on_device",
     "compute both sides and choose with torch.where(condition, a, b); if it is only a check, as for NaN, make it only "

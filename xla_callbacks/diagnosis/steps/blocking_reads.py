@@ -69,7 +69,7 @@ def _finding(
         Severity.WARNING if is_long and is_the_users else Severity.INFO,
         f"{who} {does} in each step that we looked at: the host waits there for {duration(each)} "
         f"({percent(share)} of the step), and leaves the device with no work queued",
-        remedies=known.remedies(evidence) if known else tuple(dict.fromkeys(map(_remedy, reads))),
+        remedies=known.remedies(evidence) if known else tuple(dict.fromkeys(_remedy(evidence, each) for each in reads)),
         topic=known.topic if known else "",
         sites=wording.sites_of(reads),
         details={"library": library, "steps_looked_at": look.steps, "waiting_seconds_per_step": each},
@@ -80,5 +80,5 @@ def _is_a_wait(read: Observation) -> bool:
     return "synchronize" in read.stack[0].text()
 
 
-def _remedy(read: Observation) -> Remedy:
-    return advice.REMOVE_WAIT() if _is_a_wait(read) else host_sync.remedy_for(read)
+def _remedy(evidence: Evidence, read: Observation) -> Remedy:
+    return advice.REMOVE_WAIT() if _is_a_wait(read) else host_sync.remedy_for(evidence, read)

@@ -79,7 +79,7 @@ def _unlocated(evidence: Evidence, reads: Occurrences) -> Finding:
         Kind.HOST_SYNC,
         wording.by_cost(evidence, lost) if matters else Severity.INFO,
         f"a device value is read {wording.how_often(evidence, reads, reads.count)}",
-        remedies=(advice.READ_LATER(),) if matters else (),
+        remedies=(_read_later(evidence),) if matters else (),
         count=reads.count,
         seconds_lost=lost or None,
         cost_method=_OVERLAP,
@@ -102,7 +102,7 @@ def _located(evidence: Evidence, known: LibraryBehaviour | None, group: list[Obs
         message += f": {why.format_map(main.reading._asdict())}"
     elif _is_bulk(main):
         message += f": {size(sum(each.bytes for each in group) / probed)} per {evidence.noun[0]}"
-    own_remedies = tuple(dict.fromkeys(map(remedy_for, group)))[:_MOST_REMEDIES]
+    own_remedies = tuple(dict.fromkeys(remedy_for(evidence, read) for read in group))[:_MOST_REMEDIES]
     on_a_cpu = evidence.setup.topology.device_kind == "cpu"
     return Finding(
         Kind.HOST_SYNC,
@@ -132,7 +132,7 @@ def _is_bulk(read: Observation) -> bool:
     return read.bytes >= _BULK_BYTES * read.count
 
 
-def remedy_for(read: Observation) -> Remedy:
+def remedy_for(evidence: Evidence, read: Observation) -> Remedy:
     if read.moment is Moment.CLOSURE:
         return advice.CLOSURE_LESS_OFTEN()
     if read.reading.style in _UNASKED:
@@ -140,7 +140,13 @@ def remedy_for(read: Observation) -> Remedy:
         return cure(read.reading.op or None) if cure else op_remedies.for_a_tensor_argument(read.reading)
     if not (stacks.library_function(read.stack) or "numpy").startswith("numpy"):
         return library_advice.NO_KNOWN_SETTING()
-    return advice.KEEP_ON_DEVICE() if _is_bulk(read) else advice.READ_LATER()
+    return advice.KEEP_ON_DEVICE() if _is_bulk(read) else _read_later(evidence)
+
+
+def _read_later(evidence: Evidence) -> Remedy:
+    """An evaluation has no logging steps. Lightning's `self.log` serves in both phases."""
+    has_logging_steps = evidence.phase is Phase.TRAIN or evidence.setup.trainer is Trainer.LIGHTNING
+    return advice.READ_LATER() if has_logging_steps else advice.READ_AFTER_THE_LOOP()
 
 
 def _matters(evidence: Evidence, known: LibraryBehaviour | None, main: Observation, lost: float) -> bool:
