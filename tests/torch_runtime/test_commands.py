@@ -37,8 +37,9 @@ def test_an_unmodified_script_gets_rates_a_trace_and_its_findings(runs):
     (finding,) = alarms(summary)
     assert finding["topic"] == "recompile_limit"
     assert "the batch field input_ids (and attention_mask) changes in dimension 1" in finding["message"]
+    assert [Path(site["file"]).name for site in finding["sites"]] == ["finetune.py"]
     report = command(runs, "report", "plain")
-    assert "Trace of steps 11-13" in report
+    assert "Trace of steps 11-13" in report and "aten::" in report
     assert not any(word in report for word in ("XLA", "torch_xla", "arrier", "xprof"))
     trace = runs / "plain" / summary["traces"][0]["path"]
     assert json.loads(command(runs, "report", trace, "--json"))["traced_steps"] == [11, 12, 13]
@@ -49,10 +50,12 @@ def test_the_repair_ends_the_recompiles_and_keeps_the_loss(runs):
     assert repaired == pytest.approx(plain, rel=1e-4)
     summary = read_summary(runs / "repaired")
     assert (summary["counts"]["compiles"] <= 4, alarms(summary)) == (True, [])
+    assert summary["repairs"]["estimated_compiles_avoided"] == 0  # Dynamo does not compile once for each shape
 
 
 def test_check_and_compare(runs):
     assert "recompilation" in command(runs, "check", "plain", status=1)
+    assert "recompile limit" in command(runs, "check", "plain", "--max-compiles", "0", status=1).splitlines()[0]
     command(runs, "check", "repaired")
     assert "xla_repair" in command(runs, "compare", "plain", "repaired")
 

@@ -86,6 +86,12 @@ def _after_warmup(
     return measure
 
 
+def _compiles(run: Summary) -> Measurement:
+    if any(finding.topic == "recompile_limit" for finding in run.findings):
+        return Measurement(None, "torch.compile reached its recompile limit, which hides any more")
+    return _after_warmup(lambda counts: counts.compiles, sum)(run)
+
+
 def _steady_rate(run: Summary) -> Measurement:
     """Of training, unless the run only evaluated."""
     if run.evaluation and only_evaluated(run):
@@ -103,7 +109,7 @@ def _steady_rate(run: Summary) -> Measurement:
 
 
 BUDGETS = {
-    "max_compiles": Budget("compiles after warm-up", _after_warmup(lambda counts: counts.compiles, sum), is_count=True),
+    "max_compiles": Budget("compiles after warm-up", _compiles, is_count=True),
     # The higher of the two: in a mean, a long evaluation without reads would hide those of training.
     "max_reads_per_step": Budget(
         "device reads per step after warm-up",

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import os
 import re
 import sys
 import time
@@ -14,6 +15,7 @@ from xla_callbacks.schema.records import CompilerNote, GraphBreak, Interval, Rec
 
 PART = "following torch.compile"
 _RECORDS, _CALLBACKS = "torch._dynamo.utils", "torch._dynamo.callback"
+_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _CALLER = re.compile(r"Line: (?P<line>\d+), Name: (?P<function>.*?), Filename: (?P<file>.*)")
 
 
@@ -125,9 +127,10 @@ class DynamoWatch:
 
 
 def _callers(record: Any) -> tuple[Frame, ...]:
-    """Outermost first. Dynamo notes them from torch 2.9 on, and puts the compiled function itself last."""
+    """Outermost first, without ours. Dynamo notes them from torch 2.9 on, with the compiled function itself last."""
     found = map(_CALLER.fullmatch, (getattr(record, "stack_trace", None) or [])[:-1])
-    return tuple(Frame(each["file"], int(each["line"]), each["function"]) for each in found if each)
+    frames = (Frame(each["file"], int(each["line"]), each["function"]) for each in found if each)
+    return tuple(frame for frame in frames if not frame.file.startswith(_OUR_FOLDER))
 
 
 def _after(records: list[Any], latest: object) -> list[Any]:

@@ -16,6 +16,7 @@ from xla_callbacks.measure.batch_shapes import shape_ranges
 from xla_callbacks.measure.chips import peak_flops_per_device
 from xla_callbacks.measure.ledger import Ledger, PhaseAccount
 from xla_callbacks.measure.rates import step_time
+from xla_callbacks.runtime import torch_tpu
 from xla_callbacks.schema.findings import Finding, in_order
 from xla_callbacks.schema.names import FigureName, Mode, Phase, Unit
 from xla_callbacks.schema.records import Totals
@@ -89,9 +90,10 @@ def _repairs(session: Session) -> Repairs | None:
     if session.repair is None:
         return None
     repairs, ledger = session.repair.repairs(session.setup.cache_loads), session.state.ledger
-    totals = ledger.training.totals + ledger.evaluated
-    compiles_nothing = totals.eager and not totals.compiles
-    return replace(repairs, estimated_compiles_avoided=0) if compiles_nothing else repairs
+    # Of the eager devices only a TPU compiles for each shape. torch.compile makes a size dynamic, or gives up.
+    is_eager = (ledger.training.totals + ledger.evaluated).eager
+    is_per_shape = not is_eager or session.setup.model_device == torch_tpu.DEVICE_TYPE
+    return repairs if is_per_shape else replace(repairs, estimated_compiles_avoided=0)
 
 
 def _counts(account: PhaseAccount, totals: Totals, host_ops: Mapping[str, int]) -> Counts:

@@ -16,7 +16,7 @@ def notes_on(capture: Capture, devices: list[TracedDevice], ops: list[OpTime], u
     if len(capture.landmarks.rows("dropped")):
         yield "The device's trace buffer hit its event cap and dropped events, so its busy time is too low."
     if not devices:
-        yield "The trace has no device events, so there are no figures on devices and ops."
+        yield "The trace has no device events, so it has no figures on devices and their ops."
     yield from _on_steps(capture)
     for missed, edge in zip(capture.missed, ("start {} after", "end {} before"), strict=True):
         if missed > NOTICEABLE_FRACTION * capture.length:

@@ -70,10 +70,12 @@ def inside_a_run(trace: TraceAnalysis, covered: str) -> list[Section]:
     notes = Note(joined("Recording slows these steps, so judge rates by the whole run.", *trace.notes, by=" "))
     main = [_timeline(trace), _host_time(trace), _device_time(trace), trace_roofline.chart(trace)]
     more = [trace_roofline.ops, tables.sources, tables.steps, tables.devices, tables.compiles, tables.idle_gaps]
-    more += [tables.categories, tables.framework_ops, tables.host_ops, tables.scopes, tables.overlap]
+    on_device = tables.top_ops(trace, 8)
+    more += [tables.categories, tables.framework_ops, *([tables.host_ops] if on_device else [])]
+    more += [tables.scopes, tables.overlap]
     more += [tables.background, tables.hosts, tables.memory]
     sections = [
-        section(f"Trace of {covered}", notes, *main, tables.top_ops(trace, 8)),
+        section(f"Trace of {covered}", notes, *main, on_device or tables.host_ops(trace)),
         section(f"More on {covered}", *(table(trace) for table in more), *trace_memory.blocks(trace), reference=True),
     ]
     return list(filter(None, sections))
