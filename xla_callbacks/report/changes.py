@@ -26,7 +26,7 @@ _FOUND_BY_COUNTING = (
     *(Kind.NOT_ON_XLA, Kind.PADDING_WASTE, Kind.REPLICATED_TENSOR, Kind.CONFIGURATION),
 )
 _FOUND_BY_SHARE = {Kind.INPUT_BOUND: Part.INPUT, Kind.TRANSFER_BOUND: Part.TRANSFER}
-_SHAPE = "Batch shape"
+_SHAPE, _FINDING = "Batch shape", "Finding"
 _PHASES = {Phase.TRAIN: "training", Phase.EVAL: "evaluation"}
 
 
@@ -41,8 +41,8 @@ class Change:
     bears_on_speed: bool = True
 
     @property
-    def is_shape(self) -> bool:
-        return self.group == _SHAPE
+    def in_a_sentence(self) -> str:
+        return {_SHAPE: "batch shapes", _FINDING: f"the finding {self.name}"}.get(self.group, self.name)
 
 
 def changes(before: Summary, after: Summary) -> list[Change]:
@@ -161,7 +161,7 @@ def _problems(before: Summary, after: Summary) -> Iterator[Change]:
             is_real = less < more / 2
         if is_real:
             one, other = ("found" if kind in side else "not found" for side in (old, new))
-            yield Change("Finding", kind, one, other)
+            yield Change(_FINDING, kind, one, other)
 
 
 def _share(run: Summary, part: Part) -> float:

@@ -22,6 +22,7 @@ LEAST_WINDOWS = 3
 _PART_OF = {Kind.INPUT_BOUND: Part.INPUT, Kind.TRANSFER_BOUND: Part.TRANSFER, Kind.HOST_BOUND: Part.TRACING}
 _MOST = 0.8  # of a difference, for a part to explain it; of its time, for a part to be much as it was
 _LEAST_REST = 0.05  # of the faster step: less than that cannot show how busy the machine was
+_FAR_APART, _MANY_MORE_COMPILES = 1.25, 2  # factors
 _REST_MAY_FOLLOW = 0.25  # of the part's change, as logarithms
 
 
@@ -99,6 +100,17 @@ def rate_change(before: Summary, after: Summary) -> RateChange | None:
             if old > 0 and new > 0:
                 return RateChange(basis, unit, old, new, (_windows(before, basis, unit), _windows(after, basis, unit)))
     return None
+
+
+def change_by_compiles(before: Summary, after: Summary, steady: RateChange) -> RateChange | None:
+    """That of the overall rate, if far more or fewer compiles in as many steps set it apart from the steady one."""
+    old, new = (run.throughput.rate(Basis.GLOBAL, steady.unit) for run in (before, after))
+    compiles = ratio(before.counts.compiles, after.counts.compiles)
+    if steady.basis is not Basis.STEADY or before.steps != after.steps or not (old and new and compiles):
+        return None
+    overall, direction = RateChange(Basis.GLOBAL, steady.unit, old, new, (None, None)), 1 if compiles > 1 else -1
+    apart = min(overall.factor**direction, (overall.factor / steady.factor) ** direction)
+    return overall if apart >= _FAR_APART and compiles**direction >= _MANY_MORE_COMPILES else None
 
 
 def evaluation_change(before: Summary, after: Summary) -> RateChange | None:

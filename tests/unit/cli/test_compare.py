@@ -1,5 +1,7 @@
 """`xla-callbacks compare`."""
 
+import re
+
 import pytest
 
 from tests.unit.documents import HEALTHY, finding, summary, windows, write_folder
@@ -60,6 +62,33 @@ def test_a_finding_that_has_shrunk_predicts_by_how_much(compare):
 def test_the_measured_gain_is_for_the_work_of_the_first_run(compare):
     before = summary(windows(parts=SLOW_LOADER), findings=[finding("input_bound", seconds_lost=4.0)])
     assert "Measured gain 3.92 s" in compare(before, summary(windows(400)))
+
+
+def compiling(run, compiles, overall_rate):
+    throughput = run["throughput"] | {"global_samples_per_second": overall_rate}
+    return run | {"counts": run["counts"] | {"compiles": compiles}, "throughput": throughput}
+
+
+def test_fewer_compiles_lead_the_verdict_even_if_a_steady_step_is_slower(compare):
+    before, after = as_it_was(paced([0.1] * 4)), changed(paced([0.125] * 4))
+    text = compare(compiling(before, 8, 20.0), compiling(after, 2, 50.0))
+    assert text.startswith("2.5 times as fast with compiles. The overall rate went from 20 to 50 samples/s, and the")
+    assert "compiles from 8 to 2. Without them: 20% slower. The steady rate went from 80 to 64" in text
+    assert compare(compiling(after, 2, 50.0), compiling(before, 8, 20.0)).startswith("60% slower with compiles")
+    for compiles, rate in ((7, 50.0), (2, 22.0), (20, 50.0)):  # compiles that cannot be the cause, or of little weight
+        assert compare(compiling(before, 8, 20.0), compiling(after, compiles, rate)).startswith("20% slower.")
+
+
+def test_a_fall_beyond_the_spread_is_larger_than_the_spread_beside_it(compare):
+    uneven = [0.06, 0.14, 0.1, 0.1]
+    text = compare(as_it_was(paced(uneven)), changed(paced([1.6 * each for each in uneven])))
+    fall, spread = re.match(r"(\d+)% slower\..* beyond the spread of the windows \((\d+)%\)", text).groups()
+    assert int(spread) < int(fall)
+
+
+def test_training_is_not_set_against_evaluation(compare):
+    text = compare(summary([], evaluation=evaluation()), summary())
+    assert text.startswith("The rates cannot be compared. One of the runs only evaluated, and the other only trained.")
 
 
 def test_without_a_steady_rate_both_sides_fall_back(compare):

@@ -49,6 +49,9 @@ def comparison_report(runs: Runs, locations: tuple[str, str]) -> Report:
     lone = comparison.lone_part(before, after, leading) if leading and not causes else None
     explanation = _one_part(lone, after) if lone else _what_changed(causes)
     saving = change and (causes or lone) and comparison.saving(before, after, change)
+    verdict = _verdict(leading, explanation) if leading else _no_verdict(runs)
+    if change and (overall := comparison.change_by_compiles(before, after, change)):
+        verdict = _with_overall(verdict, overall, runs)
     gone, new = comparison.only_in(before, after), comparison.only_in(after, before)
     unchanged = [finding for finding in gone if comparison.still_as_slow(finding, before, after)]
     sections = [
@@ -65,7 +68,7 @@ def comparison_report(runs: Runs, locations: tuple[str, str]) -> Report:
     return Report(
         location=" -> ".join(locations),
         context=[],
-        verdict=_verdict(leading, explanation),
+        verdict=verdict,
         notices=_notices(runs, change),
         figures=[*(_gain(saving) if saving else ()), *(_scaling(scaling, after) if scaling else ())],
         cards=[],
@@ -73,15 +76,19 @@ def comparison_report(runs: Runs, locations: tuple[str, str]) -> Report:
     )
 
 
-def _verdict(change: RateChange | None, explanation: str | None) -> Verdict:
+def _no_verdict(runs: Runs) -> Verdict:
+    differ = {only_evaluated(run) for run in runs if run.steps or run.evaluation} == {True, False}
+    why = "One of the runs only evaluated, and the other only trained." if differ else "One of the runs has none."
+    return Verdict(Severity.INFO, "The rates cannot be compared", why)
+
+
+def _verdict(change: RateChange, explanation: str | None) -> Verdict:
     """A run is called faster or slower only if the windows rule out chance, and there is an explanation."""
-    if change is None:
-        return Verdict(Severity.INFO, "The rates cannot be compared", "One of the runs has none.")
     rates = f"The {_rate_name(change)} went from {number(change.before)} to {number(change.after)} "
     rates += f"{_unit(change, change.unit)}/s"
     by_how_much, what = f"{rates} ({_signed(change.factor)})", explanation or "Nothing that is counted has changed."
     if change.is_within_spread:
-        within = f"which is within the spread of the windows ({percent(change.spread)})"
+        within = f"which is within the spread of the windows ({_spread(change)})"
         return Verdict(Severity.INFO, "No clear change", f"{by_how_much}, {within}. {what}")
     if change.factor == 1:
         return Verdict(Severity.INFO, "No change", f"{rates}. {what}")
@@ -92,17 +99,37 @@ def _verdict(change: RateChange | None, explanation: str | None) -> Verdict:
         )
         return Verdict(Severity.INFO, "Nothing that is counted has changed", f"{by_how_much}, {doubt}")
     if change.spread is not None:
-        detail = f"{rates}, beyond the spread of the windows ({percent(change.spread)}). {what}"
+        detail = f"{rates}, beyond the spread of the windows ({_spread(change)}). {what}"
     else:
         detail = f"{rates}. There are too few windows to tell how much of that is noise: {_for_windows(change)}. {what}"
         if 1 / _BEYOND_NOISE < change.factor < _BEYOND_NOISE:
             return Verdict(
                 Severity.INFO, "Too few windows to tell", f"{by_how_much}. {sentence(_for_windows(change))} {what}"
             )
-    if change.factor < 1:
-        return Verdict(Severity.WARNING, f"{percent(1 - change.factor)} slower", detail)
-    gain = f"{number(change.factor)} times as fast" if change.factor >= 2 else f"{percent(change.factor - 1)} faster"
-    return Verdict("good", gain, detail)
+    return Verdict(Severity.WARNING if change.factor < 1 else "good", _speed(change.factor), detail)
+
+
+def _with_overall(steady: Verdict, overall: RateChange, runs: Runs) -> Verdict:
+    """A steady rate leaves out the very compiles that a change may have been about."""
+    old, new = (whole(run.counts.compiles) for run in runs)
+    rates = f"The overall rate went from {number(overall.before)} to {number(overall.after)} {overall.unit}/s"
+    return Verdict(
+        Severity.WARNING if overall.factor < 1 else "good",
+        f"{_speed(overall.factor)} with compiles",
+        f"{rates}, and the compiles from {old} to {new}. Without them: {steady.headline.lower()}. {steady.detail}",
+    )
+
+
+def _speed(factor: float) -> str:
+    if factor < 1:
+        return f"{percent(1 - factor)} slower"
+    return f"{number(factor)} times as fast" if factor >= 2 else f"{percent(factor - 1)} faster"
+
+
+def _spread(change: RateChange) -> str:
+    """As a change in this one's direction: a spread of 50% reaches from two thirds of a rate to one and a half."""
+    reach = 1 + (change.spread or 0.0)
+    return percent(reach - 1 if change.factor >= 1 else 1 - 1 / reach)
 
 
 def _rate_name(change: RateChange) -> str:
@@ -129,7 +156,7 @@ def _one_part(lone: LonePart, run: Summary) -> str:
 
 
 def _what_changed(causes: Sequence[Change]) -> str | None:
-    names = list(dict.fromkeys("batch shapes" if each.is_shape else each.name for each in causes))
+    names = list(dict.fromkeys(each.in_a_sentence for each in causes))
     rest = len(names) - _MOST_NAMED
     listed = joined(joined(*names[:_MOST_NAMED]), rest > 0 and f"{rest} more", by=" and ")
     return f"What changed: {listed}." if names else None
