@@ -16,6 +16,7 @@ def test_a_model_on_the_cpu_is_not_on_xla_unless_torch_was_asked_for(front_end, 
     (finding,) = alarms(fresh(jobs.train, front_end, profiling_runtime=wanted).value["summary"])
     assert (finding["kind"], finding["severity"]) == ("not_on_xla", "critical")
     assert 'profiling_runtime="torch"' in finding["fix"]  # which test_front_ends.py follows
+    assert finding["fix"].startswith("torch_xla ends at torch 2.9, so for a TPU install torch-tpu")
 
 
 def beside_torch_tpu():

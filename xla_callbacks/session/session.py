@@ -8,6 +8,7 @@ from xla_callbacks.base.faults import Faults, ignoring_our_errors, raise_if_not_
 from xla_callbacks.base.options import Options
 from xla_callbacks.diagnosis.steps.diagnose import Diagnosis
 from xla_callbacks.diagnosis.steps.evidence import Setup
+from xla_callbacks.machine.packages import torch_xla_exists_for_torch
 from xla_callbacks.measure.ledger import Measured
 from xla_callbacks.measure.pipeline import MeasureState, Position, measure
 from xla_callbacks.runtime.connect import connect, locate
@@ -54,6 +55,7 @@ class Session:
             first_trainer_step=context.steps_before + 1,
         )
         self.setup = Setup(context.trainer, context.settings, context.model_device, runtime.name, cores=_cores())
+        self.setup.torch_xla_fits = torch_xla_exists_for_torch()
         self.batches = BatchReader(options, faults, lambda value: self.recorder.runtime.on_device(value))
         self.repair = context.repair
         read_shape = self.batches.quickest if self.repair is None else self._read_repaired

@@ -146,6 +146,15 @@ def test_a_device_that_waits_for_python_is_only_worth_knowing():
     assert (finding.kind, finding.severity) == ("host_bound", "info")
 
 
+def test_a_stall_is_no_part_of_a_usual_step():
+    usual = {"trace": 0.03, "work": 0.001}
+    even, stalled = (
+        started().steps(100, **usual).steps(1, trace=one, work=0.001).steps(100, **usual) for one in (0.03, 45.0)
+    )
+    (expected,), (found,) = even.finish().findings(), stalled.finish().findings()
+    assert (found.kind, found.seconds_lost) == ("host_bound", pytest.approx(expected.seconds_lost, rel=0.02))
+
+
 def test_a_slowdown_names_the_part_that_grew():
     finding = only(started(queue_length=1).steps(100).steps(60, work=0.05), "slowdown")
     assert finding.details["part"] == "device_wait"

@@ -150,11 +150,12 @@ MOVE_MODEL = Advice(
 )
 USE_TORCH_TPU = Advice(
     "use_torch_tpu",
-    'torch_xla ends at torch 2.9; with torch 2.11 or later, install torch-tpu in its place, whose device is "tpu"',
+    "torch_xla ends at torch 2.9, so for a TPU install torch-tpu (it needs torch 2.11 or later), "
+    'and use the device "tpu"',
     untestable=Untestable.NEEDS_HARDWARE,
 )
 OBSERVE_TORCH = Advice(
-    "observe_torch", 'or, if it is meant to run there, set profiling_runtime="torch" (--profiling_runtime torch)'
+    "observe_torch", 'or, to profile it where it is now, set profiling_runtime="torch" (--profiling_runtime torch)'
 )
 CACHE_AND_SHORTEN = Advice(
     "cache_and_shorten",

@@ -35,6 +35,7 @@ class Setup:
     settings: Mapping[str, object] = field(default_factory=dict)  # the trainer's
     model_device: str | None = None
     runtime: RuntimeName = RuntimeName.XLA
+    torch_xla_fits: bool = True  # there is one for the installed torch
     observable: Observable = Observable.NOTHING
     topology: Topology = field(default_factory=Topology)
     cores: int = 16  # that this process may use
@@ -73,7 +74,7 @@ class Evidence:
         self.is_final = False
         self.observations = Observations()
         self.totals = NOTHING
-        self.undisturbed = NOTHING  # steps after start-up with no compile, trace or probe
+        self.undisturbed = NOTHING  # steps after start-up with no compile, trace, probe or stall
         self.first_step: int | None = None
         self.last_step = 0
         self.shapes: Counter[tuple[Array, ...]] = Counter()  # how often each came; the first `MAX_SHAPES`
@@ -161,7 +162,7 @@ class Evidence:
             self.longest_without_barrier = max(self.longest_without_barrier, self.without_barrier.streak)
         if step.steps_since_start <= START_UP_STEPS:
             self.start_up += totals
-        elif not (totals.compiles or step.is_disturbed):
+        elif not (totals.compiles or step.is_disturbed or self._is_a_stall(totals)):
             if step.left_device_idle and totals.busy >= self.thresholds.tiny_step_seconds and _slept(totals):
                 self.idle_waits.add(step, 1)
             if not self._block:
@@ -169,6 +170,13 @@ class Evidence:
             self._block.append(totals)
             if len(self._block) >= BLOCK_STEPS:
                 self._end_block(step.trainer_step)
+
+    def _is_a_stall(self, totals: Totals) -> bool:
+        """The watchdog reports its cost, and it says nothing of the other steps."""
+        limits, usual = self.thresholds, self.undisturbed
+        if totals.seconds < limits.stall_seconds or self.phase is not Phase.TRAIN or not usual.steps:
+            return False
+        return totals.seconds >= limits.stall_factor * usual.seconds / usual.steps
 
     def _add_batch(self, step: Step, batch: BatchShape) -> None:
         self._count_repeats()

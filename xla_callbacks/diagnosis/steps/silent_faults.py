@@ -28,9 +28,10 @@ def not_on_xla(evidence: Evidence) -> list[Finding]:
         message = "no step has used an XLA tensor, so the model is probably still on the CPU"
     else:
         return []
-    remedies = [advice.MOVE_MODEL()]
+    has_a_way = setup.observable or setup.torch_xla_fits or setup.runtime is RuntimeName.TORCH
+    remedies = [advice.MOVE_MODEL() if has_a_way else advice.USE_TORCH_TPU()]
     if not setup.observable:
-        remedies += [*[advice.USE_TORCH_TPU()] * (setup.runtime is RuntimeName.XLA), advice.OBSERVE_TORCH()]
+        remedies.append(advice.OBSERVE_TORCH())
     return [
         Finding(
             Kind.NOT_ON_XLA,
