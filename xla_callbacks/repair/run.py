@@ -77,6 +77,10 @@ class RunRepairs:
     def batch_lengths(self) -> LengthCounts | None:
         return self._tallies[Phase.TRAIN].lengths()
 
+    def added_padding(self) -> float:
+        done = self._tallies[Phase.TRAIN].repairs()
+        return done.added_tokens / ((done.tokens + done.added_tokens) or 1)
+
     def faults(self) -> dict[str, str]:
         return dict(self.notices.faults.messages)
 

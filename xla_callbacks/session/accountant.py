@@ -43,7 +43,7 @@ class Accountant:
     ) -> None:
         self.accounts = training.setup.accounts
         self.accounts.planned_steps = context.planned_steps
-        self._sample, self._is_repaired = LengthSample(), context.repair is not None
+        self._sample, self._repair = LengthSample(), context.repair
         self.projection: Projection | None = None
         self._training, self._recorder, self._faults = training, recorder, faults
         self._host_batches, self._on_search = HostBatches(), on_search
@@ -119,7 +119,8 @@ class Accountant:
         while host.found and sample.batches < training.batches:  # a loader runs ahead of training
             sample = sample.plus(*host.found.popleft())
         self._sample = sample
-        if self._is_repaired and training.batches:
+        if self._repair is not None and training.batches:
+            self.accounts.repair_padding = self._repair.added_padding()
             sample = replace(sample, inputs=sample.inputs.padded_to(training.totals.tokens / training.batches))
         self.accounts.lengths = sample
         host.plan(training.batches)

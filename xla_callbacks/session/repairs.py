@@ -19,6 +19,9 @@ class RepairSource(Protocol):
 
     def batch_lengths(self) -> LengthCounts | None: ...
 
+    def added_padding(self) -> float:
+        """The share of the training tokens that it added."""
+
     def faults(self) -> dict[str, str]: ...
 
     def repairs(self, cache_loads: int) -> Repairs: ...

@@ -70,6 +70,13 @@ def looped(folder, batches, **details):
     return shapes, profiler.summary()
 
 
+@pytest.mark.parametrize(("lengths", "is_found"), [((34, 33), False), ((34, 2, 2, 2), True)])
+def test_only_the_users_own_padding_is_waste(tmp_path, lengths, is_found):
+    _, summary = looped(tmp_path, [text(lengths, labels=token_labels)] * 20)
+    assert summary["padding_fraction"] > 0.45
+    assert ("padding_waste" in [finding["kind"] for finding in summary["findings"]]) == is_found
+
+
 def test_a_loop_gets_padded_batches_and_an_account_of_them(tmp_path, capsys):
     shapes, summary = looped(tmp_path, [text((length, 2), labels=token_labels) for length in (5, 9, 20, 40)])
     assert shapes == [(2, 32), (2, 32), (2, 32), (2, 64)]
@@ -77,7 +84,7 @@ def test_a_loop_gets_padded_batches_and_an_account_of_them(tmp_path, capsys):
     assert summary["repairs"]["added_padding_fraction"] == pytest.approx(1 - 74 / 160)
     assert summary["repairs"]["estimated_compiles_avoided"] == 2
     shown = " ".join("".join(capsys.readouterr()).split())
-    assert "Repaired 4 batches padded to 32, 64, 54% added padding; about 2 compiles avoided" in shown
+    assert "Repaired 4 batches padded to 32 or 64, 54% added padding; about 2 compiles avoided" in shown
     assert main(["report", str(tmp_path)]) == 0
     assert "4 shapes became 2" in capsys.readouterr().out
 

@@ -20,6 +20,7 @@ class Accounts:
     planned_steps: int | None = None  # the trainer's last step
     pauses: PausesByKind = field(default_factory=dict)
     lengths: LengthSample = field(default_factory=LengthSample)
+    repair_padding: float = 0.0  # the share of the training tokens that `xla_repair` added
     tensors: tuple[HeldTensor, ...] = ()  # that stay on the device, largest first
     batch_tensors: tuple[HeldTensor, ...] = ()  # only under SPMD, and if they are large
 

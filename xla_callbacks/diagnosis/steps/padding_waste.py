@@ -24,7 +24,8 @@ _WORTH_A_CHANGE, _WORTH_MORE_WORK = 0.2, 1 / 3
 def find(evidence: Evidence) -> list[Finding]:
     sample, settings = evidence.setup.accounts.lengths, evidence.setup.settings
     fraction = sample.inputs.padding_fraction or 0.0
-    if evidence.phase is not Phase.TRAIN or fraction < _NOTABLE or len(sample.latest) < _LEAST_BATCHES:
+    own = 1 - (1 - fraction) / (1 - evidence.setup.accounts.repair_padding)  # no collator would undo the repair's
+    if evidence.phase is not Phase.TRAIN or own < _NOTABLE or len(sample.latest) < _LEAST_BATCHES:
         return []
     width, field = max(each.width for each in sample.latest), sample.latest[0].field
     if width < _LEAST_WIDTH or not any(max(each.lengths) for each in sample.latest):

@@ -73,4 +73,6 @@ def _loaded(repairs: Repairs) -> str:
 
 
 def _listed(lengths: Sequence[int]) -> str:
-    return ", ".join(map(str, lengths)) if len(lengths) <= _MOST_LENGTHS else counted(len(lengths), "length")
+    if len(lengths) > _MOST_LENGTHS:
+        return counted(len(lengths), "length")
+    return joined(joined(*map(str, lengths[:-1])), *map(str, lengths[-1:]), by=" or ")
