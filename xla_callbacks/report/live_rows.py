@@ -10,7 +10,7 @@ from xla_callbacks.diagnosis.ranks.rank import known_parts
 from xla_callbacks.measure.windows import merged_window, ratio, steps_of
 from xla_callbacks.report.blocks import Share
 from xla_callbacks.report.figures import why_unjudged
-from xla_callbacks.report.liveness import ELSE_THAN_KILLED, lasted, lost_ranks, phase_seconds, silent_ranks
+from xla_callbacks.report.liveness import ELSE_THAN_KILLED, is_late, lasted, lost_ranks, phase_seconds, silent_ranks
 from xla_callbacks.report.views import overview
 from xla_callbacks.report.views.words import joined, moment, sentence, step_range
 from xla_callbacks.schema.findings import Finding, StallDetails
@@ -21,7 +21,6 @@ from xla_callbacks.schema.run import StepTime, Window
 
 _RECENT_SECONDS = 10.0
 _CURVE_POINTS = 40
-_LATE_SHARE = 0.4  # of the silence after which a job counts as dead
 _QUIET_SECONDS, _QUIET_STEPS = 5.0, 3  # a step that takes longer than both is pointed out
 _STANDS_OUT = 0.1  # of its step: by so much a rank's host must outwork the others' to be named
 _ENDINGS = {
@@ -143,7 +142,7 @@ def _status(run: MergedRun, elapsed: float) -> LiveRow:
         return LiveRow("Status", "probably killed", note, "red")
     if life.silent_ranks:
         return LiveRow("Status", "running", silent_ranks(life).replace("But", "but", 1).rstrip("."), "red")
-    if life.age_seconds > _LATE_SHARE * life.limit_seconds:
+    if is_late(life):
         return LiveRow(
             "Status",
             "running?",
@@ -168,8 +167,7 @@ def _phase(run: MergedRun, elapsed: float, pace: _Pace | None) -> LiveRow | None
         return _phase_without_a_heartbeat(run)
     if life.state is Life.DEAD:
         return LiveRow("Last phase", progress.phase, f"for {lasted(progress.phase_seconds)}, until its last update")
-    is_late = (life.age_seconds or 0.0) > _LATE_SHARE * life.limit_seconds
-    seconds = progress.phase_seconds if is_late else phase_seconds(life) + elapsed
+    seconds = progress.phase_seconds if is_late(life) else phase_seconds(life) + elapsed
     usual = ratio(pace.time.seconds, pace.time.steps) if pace else None
     is_quiet = progress.quiet_seconds > max(_QUIET_SECONDS, _QUIET_STEPS * (usual or 0.0))
     is_stalled, is_looping = (
@@ -219,7 +217,7 @@ def _step(run: MergedRun) -> LiveRow | None:
     if progress and (epoch := progress.epoch) and epoch.total_steps:
         note = f"{epoch.steps:,} of {epoch.total_steps:,} in epoch {epoch.number}"
         return LiveRow("Step", f"{step:,}", note, done=epoch.steps / epoch.total_steps)
-    return LiveRow("Step", f"{step:,}", "the loop does not say of how many" if _is_going(run) else "")
+    return LiveRow("Step", f"{step:,}", "the loop does not say of how many" if step and _is_going(run) else "")
 
 
 def _evaluation(run: MergedRun) -> LiveRow | None:

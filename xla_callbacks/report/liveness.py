@@ -9,6 +9,7 @@ from xla_callbacks.schema.merged import MergedRun
 
 ELSE_THAN_KILLED = "frozen, or cannot write to its folder"
 _DAY_SECONDS = 86_400
+_LATE_SHARE = 0.4  # of the silence after which a job counts as dead
 
 
 def unfinished(run: MergedRun) -> str:
@@ -26,9 +27,17 @@ def unfinished(run: MergedRun) -> str:
             "The run has not finished, and the age of its last update cannot be told: its host's clock is ahead, "
             "or a file is damaged. xla-callbacks watch shows whether it still writes."
         )
+    if is_late(life):
+        limit = f"after {lasted(life.limit_seconds)} of silence it counts as killed"
+        return f"The run may have stopped: it has written nothing since {_last_update(life)}, and {limit}."
     phase = life.progress and f"{life.progress.phase} for {lasted(phase_seconds(life))}"
     going = joined(f"The run is still going, as of {moment(life.checked_at)}", phase, by=": ")
     return joined(f"{going}.", silent_ranks(life), by=" ")
+
+
+def is_late(life: Liveness) -> bool:
+    """Whether it has been silent for too long to say what it is doing now."""
+    return (life.age_seconds or 0.0) > _LATE_SHARE * life.limit_seconds
 
 
 def silent_ranks(life: Liveness) -> str:

@@ -69,6 +69,8 @@ def test_the_json_keeps_its_status_and_gains_a_key(tmp_path, capsys):
 def test_the_sentences_of_a_report(tmp_path):
     beat(running(tmp_path), NOW - 2, phase="compiling", phase_seconds=128.0)
     assert unfinished(read(tmp_path)) == "The run is still going, as of 2023-11-15 01:00 UTC: compiling for 2 min 10 s."
+    beat(tmp_path, NOW - 21, phase="training")
+    assert unfinished(read(tmp_path)).startswith("The run may have stopped: it has written nothing since 2023-11-15")
     beat(tmp_path, NOW - 600, phase="compiling")
     assert unfinished(read(tmp_path)).startswith(
         "The run was probably killed: it has written nothing since 2023-11-15 00:50 UTC (10 min ago), while compiling."
