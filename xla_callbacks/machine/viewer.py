@@ -12,7 +12,7 @@ def check_xprof(environ: Mapping[str, str], *, timeout_seconds: float = 20) -> C
     """Loads its server and native library in a process of their own, which may crash. No port is opened."""
     version = installed("xprof")
     if version is None:
-        message = "not installed; runs and reports work without it, but the timeline of a trace needs it"
+        message = "not installed; runs and reports work without it, but the timeline of an .xplane.pb trace needs it"
         return Check("advice", "xprof", message, "pip install xprof")
     try:
         attempt = subprocess.run(

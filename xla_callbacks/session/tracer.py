@@ -206,7 +206,7 @@ class Tracer:
 
     def _refuse(self, phase: Phase, why: str) -> None:
         position, noun = self._position(phase), "step" if phase is Phase.TRAIN else "evaluation batch"
-        self._refusal = f"no trace began at {noun} {position.trainer_step}, because {why}"
+        self._refusal = f"recording did not begin at {noun} {position.trainer_step}, because {why}"
         self._not_before[phase] = position.steps_since_start + 1
         if self._is_chosen and self._recorder.runtime.is_started():  # or a finding has said it
             self._faults.warn("other trace", f"{self._refusal}. Training goes on.")

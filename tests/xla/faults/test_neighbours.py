@@ -33,7 +33,7 @@ def spans(run):
 def test_ours_does_not_begin_during_theirs_and_the_next_window_does():
     outcome = fresh(beside_a_trace, 6, 13, profiling_every_steps=10)
 
-    assert_unharmed(outcome, "no trace began at step 9, because another trace was running", traced=False)
+    assert_unharmed(outcome, "recording did not begin at step 9, because another trace was running", traced=False)
     assert spans(outcome.value) == [(19, 21)] and len(outcome.value.theirs) == 1
 
 

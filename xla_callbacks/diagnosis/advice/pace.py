@@ -98,5 +98,7 @@ FIND_ABSENT_RANK = Advice(
     untestable=Untestable.WHERE_TO_LOOK,
 )
 READ_STACKS = Advice(
-    "read_stacks", "the stacks in summary.json show where it waits", untestable=Untestable.WHERE_TO_LOOK
+    "read_stacks",
+    "look at where each thread waits; xla-callbacks report prints their stacks",
+    untestable=Untestable.WHERE_TO_LOOK,
 )

@@ -46,7 +46,12 @@ _KNOWN = (
     ),
     (r"tensor '(?P<it>.+)' requires_grad", GuardKind.MODE, "{it} needs a gradient in some calls and not in others"),
     (r"tensor '(?P<it>.+)' dispatch key", GuardKind.MODE, "{it} changes its device, or autocast goes on or off"),
-    (r"GLOBAL_STATE changed: (?P<it>.+)", GuardKind.MODE, "a global setting of torch's changes ({it})"),
+    (
+        r"GLOBAL_STATE changed: (?P<it>grad_mode)$",
+        GuardKind.MODE,
+        "gradients go on or off ({it}), as for an evaluation",
+    ),
+    (r"GLOBAL_STATE changed: (?P<it>.+)", GuardKind.MODE, "one of torch's global settings changes ({it})"),
     (r"(?P<it>\S+)\.training == ", GuardKind.MODE, "{it} switches between train() and eval()"),
     (
         r".*?(?P<it>[A-Za-z_][\w.\[\]']*)\.size\(\)\[(?P<axis>\d+)\]",

@@ -40,7 +40,8 @@ def _after_start_up(evidence: Evidence) -> list[Finding]:
     why = explain_by_batch(evidence) if by_batch else _explain_by_line(evidence)
     change = evidence.observations.graphs.change
     from_cache = 2 * evidence.setup.cache_loads > evidence.totals.compiles
-    did = "loaded a new graph from the persistent cache" if from_cache else "compiled a new graph"
+    graphs = counted(compiles.count, "new graph") if compiles.count >= 2 * compiles.steps else "a new graph"
+    did = f"loaded {graphs} from the persistent cache" if from_cache else f"compiled {graphs}"
     finding = Finding(
         Kind.RECOMPILATION,
         Severity.INFO,

@@ -32,6 +32,7 @@ _BREAKS = (
         "an op whose result's shape depends on values",
         advice.MASK_IN_THE_GRAPH,
     ),
+    (r"compiler\.disable|_dynamo\.graph_break", "code that asks not to be compiled", advice.LIST_THE_BREAKS),
     (r"builtin|[Ll]ogg(er|ing)", "a call of a Python function such as print", advice.MOVE_OUT_OF_THE_GRAPH),
 )
 

@@ -133,7 +133,7 @@ def _scope(finding: Finding, about: Phase) -> str:
     return joined(
         finding.phase != about and not names_its_phase and _PHASES.get(finding.phase),
         ranks and finding.kind not in _NAMING_RANKS and f"on {named(ranks)}",
-        stopped is not None and f"stopped after step {stopped}",
+        stopped is not None and finding.kind is not Kind.STALL and f"stopped after step {stopped}",
     )
 
 
